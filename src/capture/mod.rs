@@ -1,0 +1,1 @@
+//! Capture files and text dumps, in and out.

@@ -1,0 +1,1 @@
+//! How two ends learn each other's numbers. No I/O.

@@ -1,0 +1,1 @@
+//! Flow tracking and root causes, for captures and live traffic alike.

@@ -1,0 +1,26 @@
+//! A RoCEv2 endpoint in user space that says why a packet was ignored.
+//!
+//! The modules are layers: each imports only from those declared before it.
+
+// Until every layer has its callers.
+#![allow(dead_code, unused_imports)]
+
+mod wire;
+
+mod rules;
+
+mod transport;
+
+mod connect;
+
+mod diagnose;
+
+mod capture;
+
+mod link;
+
+mod device;
+
+mod report;
+
+mod cli;
