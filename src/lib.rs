@@ -24,3 +24,6 @@ mod device;
 mod report;
 
 mod cli;
+
+#[cfg(test)]
+mod testing;

@@ -1,0 +1,166 @@
+//! Wraps a packet in Ethernet, IP and UDP, and appends its ICRC.
+
+use std::net::IpAddr;
+
+use bytes::BufMut;
+use etherparse::checksum::Sum16BitWords;
+use etherparse::{EtherType, IpNumber};
+
+use super::icrc::{self, Layout};
+use super::{Gid, Ip, Mac, Qpn, ROCE_PORT, Udp, Vlan, Vlans};
+
+/// Everything in a frame that is not the packet itself.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Envelope {
+    pub source_mac: Mac,
+    pub destination_mac: Mac,
+    pub vlans: Vlans,
+    pub source: IpAddr,
+    pub destination: IpAddr,
+    /// DSCP and ECN.
+    pub traffic_class: u8,
+    pub hop_limit: u8,
+    pub flow_label: u32,
+    pub ip_id: u16,
+    pub source_port: u16,
+    pub destination_port: u16,
+}
+
+impl Envelope {
+    /// The ECN code with which a sender says that it reacts to congestion.
+    pub const ECT_0: u8 = 0b10;
+    const ETHERNET_LEN: usize = 14;
+    const DONT_FRAGMENT: u16 = 0x4000;
+
+    /// With the fields that a ConnectX sends, and MACs made up from the addresses.
+    pub fn between(source: IpAddr, destination: IpAddr) -> Envelope {
+        let made_up = |ip: IpAddr| {
+            let [.., a, b, c, d] = Gid::from(ip).0;
+            Mac([0x02, 0x00, a, b, c, d])
+        };
+        Envelope {
+            source_mac: made_up(source),
+            destination_mac: if destination.is_multicast() {
+                Mac::of_group(destination)
+            } else {
+                made_up(destination)
+            },
+            vlans: Vlans::NONE,
+            source,
+            destination,
+            traffic_class: Self::ECT_0,
+            hop_limit: 64,
+            flow_label: 0,
+            ip_id: 1,
+            source_port: 0xc000,
+            destination_port: ROCE_PORT,
+        }
+    }
+
+    fn is_v4(&self) -> bool {
+        self.source.is_ipv4() && self.destination.is_ipv4()
+    }
+
+    /// Where the IP header starts in the frame.
+    pub fn ip_offset(&self) -> usize {
+        Self::ETHERNET_LEN + Vlan::LEN * self.vlans.as_slice().len()
+    }
+
+    /// Where the BTH starts in the frame.
+    pub fn bth_offset(&self) -> usize {
+        self.ip_offset() + Ip::plain_header_len(self.is_v4()) + Udp::LEN
+    }
+
+    /// The length of a frame whose packet is `packet_len` long from the BTH to the pad.
+    pub fn frame_len(&self, packet_len: usize) -> usize {
+        self.bth_offset() + packet_len + icrc::LEN
+    }
+
+    /// Completes `frame`, which is [`Self::frame_len`] long and already holds the packet at
+    /// [`Self::bth_offset`].
+    pub fn seal(&self, frame: &mut [u8]) {
+        let (ip_offset, bth_offset) = (self.ip_offset(), self.bth_offset());
+        let udp_len = (frame.len() - bth_offset + Udp::LEN) as u16;
+        let mut out = &mut frame[..];
+        out.put_slice(&self.destination_mac.0);
+        out.put_slice(&self.source_mac.0);
+        for vlan in self.vlans.as_slice() {
+            out.put_u16(vlan.tpid);
+            out.put_u16(vlan.tci);
+        }
+        out.put_u16(if self.is_v4() {
+            EtherType::IPV4.0
+        } else {
+            EtherType::IPV6.0
+        });
+        let ip_len = self.write_ip_header(udp_len, out);
+        out = &mut out[ip_len..];
+        out.put_u16(self.source_port);
+        out.put_u16(self.destination_port);
+        out.put_u16(udp_len);
+        // NICs send no UDP checksum, over IPv6 either: the ICRC does its job.
+        out.put_u16(0);
+
+        let icrc_offset = frame.len() - icrc::LEN;
+        let layout = Layout {
+            ipv4: self.is_v4(),
+            udp: true,
+            bth_offset: bth_offset - ip_offset,
+        };
+        let icrc = icrc::compute(&frame[ip_offset..icrc_offset], layout);
+        frame[icrc_offset..].copy_from_slice(&icrc.to_le_bytes());
+    }
+
+    /// Writes the IP header for a UDP datagram of `udp_len` bytes, and returns its length.
+    pub fn write_ip_header(&self, udp_len: u16, header: &mut [u8]) -> usize {
+        let len = Ip::plain_header_len(self.is_v4());
+        let mut out = &mut header[..len];
+        if let (IpAddr::V4(source), IpAddr::V4(destination)) = (self.source, self.destination) {
+            out.put_slice(&[0x45, self.traffic_class]);
+            out.put_u16(udp_len.wrapping_add(len as u16));
+            out.put_u16(self.ip_id);
+            out.put_u16(Self::DONT_FRAGMENT);
+            out.put_slice(&[self.hop_limit, IpNumber::UDP.0, 0, 0]);
+            out.put_slice(&source.octets());
+            out.put_slice(&destination.octets());
+            let checksum = ipv4_checksum(&header[..len]);
+            header[10..12].copy_from_slice(&checksum.to_be_bytes());
+        } else {
+            out.put_u32(6 << 28 | u32::from(self.traffic_class) << 20 | self.flow_label & 0xf_ffff);
+            out.put_u16(udp_len);
+            out.put_slice(&[IpNumber::UDP.0, self.hop_limit]);
+            out.put_slice(&Gid::from(self.source).0);
+            out.put_slice(&Gid::from(self.destination).0);
+        }
+        len
+    }
+
+    /// The whole frame for `packet`, which runs from the BTH to the pad.
+    pub fn frame(&self, packet: &[u8]) -> Vec<u8> {
+        let mut frame = vec![0; self.frame_len(packet.len())];
+        frame[self.bth_offset()..][..packet.len()].copy_from_slice(packet);
+        self.seal(&mut frame);
+        frame
+    }
+}
+
+/// What bytes 10 and 11 of an IPv4 header should hold, whatever they hold now.
+pub fn ipv4_checksum(header: &[u8]) -> u16 {
+    Sum16BitWords::new()
+        .add_slice(&header[..10])
+        .add_slice(&header[12..])
+        .ones_complement()
+        .to_be()
+}
+
+/// The UDP source port that Linux picks for a connection. It only spreads load over paths.
+pub fn source_port(flow_label: u32, local: Qpn, remote: Qpn) -> u16 {
+    let mut label = u64::from(flow_label);
+    if label == 0 {
+        label = u64::from(local.value()) * u64::from(remote.value());
+        label ^= label >> 20;
+        label ^= label >> 40;
+    }
+    label &= 0xf_ffff;
+    0xc000 | (label & 0x3fff ^ label >> 14) as u16
+}

@@ -1,0 +1,124 @@
+//! The invariant CRC: CRC-32 over a packet with the bits that routers change forced to one.
+
+use crc32fast::Hasher;
+
+use super::Bth;
+
+pub const LEN: usize = 4;
+/// Stands in for InfiniBand's local route header.
+pub const PREFIX: [u8; 8] = [0xff; 8];
+
+/// Whether a packet's ICRC is right. The numbers go on the wire low byte first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Icrc {
+    Good,
+    Bad {
+        on_wire: u32,
+        correct: u32,
+    },
+    /// Some of the bytes that it covers were not seen.
+    Unchecked,
+}
+
+/// A field that may change in flight, and so goes into the CRC as ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Variant {
+    Tos,
+    FlowLabel,
+    Ttl,
+    IpChecksum,
+    UdpChecksum,
+    BthCongestion,
+}
+
+/// Bits of one byte that belong to a variant field. Offsets count from the IP header.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Mask {
+    pub field: Variant,
+    pub offset: usize,
+    pub bits: u8,
+}
+
+/// Where the headers lie, counted from the start of the IP header or the GRH.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Layout {
+    pub ipv4: bool,
+    /// False for RoCE v1.
+    pub udp: bool,
+    pub bth_offset: usize,
+}
+
+impl Layout {
+    /// In ascending order of offset.
+    pub fn masks(self) -> impl Iterator<Item = Mask> {
+        use Variant::*;
+        let network: &[(Variant, usize, u8)] = if self.ipv4 {
+            &[
+                (Tos, 1, 0xff),
+                (Ttl, 8, 0xff),
+                (IpChecksum, 10, 0xff),
+                (IpChecksum, 11, 0xff),
+            ]
+        } else {
+            &[
+                (Tos, 0, 0x0f),
+                (Tos, 1, 0xf0),
+                (FlowLabel, 1, 0x0f),
+                (FlowLabel, 2, 0xff),
+                (FlowLabel, 3, 0xff),
+                (Ttl, 7, 0xff),
+            ]
+        };
+        let bth = self.bth_offset;
+        let transport = [
+            (UdpChecksum, bth - 2, 0xff),
+            (UdpChecksum, bth - 1, 0xff),
+            (BthCongestion, bth + 4, 0xff),
+        ];
+        let transport = transport.into_iter().skip(if self.udp { 0 } else { 2 });
+        network
+            .iter()
+            .copied()
+            .chain(transport)
+            .map(|(field, offset, bits)| Mask {
+                field,
+                offset,
+                bits,
+            })
+    }
+
+    /// Forces the variant bits to one in bytes that start at the IP header.
+    fn apply(self, bytes: &mut [u8]) {
+        self.masks().for_each(|mask| {
+            if let Some(byte) = bytes.get_mut(mask.offset) {
+                *byte |= mask.bits;
+            }
+        });
+    }
+}
+
+/// The exact bytes that go into the CRC. `covered` runs from the IP header to the end of the pad.
+pub fn input(covered: &[u8], layout: Layout) -> Vec<u8> {
+    let mut bytes = [&PREFIX, covered].concat();
+    layout.apply(&mut bytes[PREFIX.len()..]);
+    bytes
+}
+
+/// The ICRC of `covered`, which runs from the IP header to the end of the pad.
+pub fn compute(covered: &[u8], layout: Layout) -> u32 {
+    // The shortest piece for which crc32fast uses carry-less multiplication.
+    const HEAD: usize = 128;
+    const ROOM: usize = HEAD - PREFIX.len();
+    if layout.bth_offset + Bth::LEN > ROOM {
+        return crc32fast::hash(&input(covered, layout));
+    }
+    let (start, rest) = covered.split_at(covered.len().min(ROOM));
+    let mut head = [0xff; HEAD];
+    let head = &mut head[..PREFIX.len() + start.len()];
+    head[PREFIX.len()..].copy_from_slice(start);
+    layout.apply(&mut head[PREFIX.len()..]);
+    let mut crc = Hasher::new();
+    crc.update(head);
+    crc.update(rest);
+    crc.finalize()
+}
