@@ -1,1 +1,28 @@
 //! Capture files and text dumps, in and out.
+//!
+//! [`Reader`] recognises its input by content and streams [`Record`]s; [`Writer`] and
+//! [`PcapWriter`] store them.
+
+mod error;
+mod link_layer;
+mod mirror;
+mod options;
+mod pcap;
+mod pcapng;
+mod reader;
+mod record;
+mod remarks;
+mod source;
+mod writer;
+
+#[cfg(test)]
+mod tests;
+
+pub use error::{Error, Place};
+pub use options::{Format, LaneOrder, Options};
+pub use reader::Reader;
+pub use record::{Direction, Record};
+pub use writer::{PcapWriter, Writer};
+
+/// The longest packet that is read. Segmentation offload makes frames of up to half of this.
+const MAX_PACKET_LEN: usize = 1 << 20;

@@ -1,1 +1,3 @@
 //! One file per command: arguments and wiring only.
+
+mod input;

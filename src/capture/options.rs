@@ -1,0 +1,32 @@
+//! What the user can say in place of the reader's guesses.
+
+use crate::wire::Start;
+
+/// Each field that is `None` is guessed. Capture files describe themselves and take none.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Options {
+    pub format: Option<Format>,
+    pub start: Option<Start>,
+    pub lane_order: Option<LaneOrder>,
+    /// The width of the data bus in bytes.
+    pub bus_bytes: Option<usize>,
+}
+
+/// The kinds of text dump.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Format {
+    /// Bytes in hex, with or without offsets.
+    Hex,
+    /// One bus word a line, with or without its control signals.
+    Axis,
+    /// A table with named columns, as Vivado's logic analyser exports it.
+    Ila,
+}
+
+/// Where a printed word has the byte that is first on the wire.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LaneOrder {
+    FirstByteLeft,
+    /// AXI-Stream's own order: the first byte is `tdata[7:0]`.
+    FirstByteRight,
+}

@@ -1,0 +1,131 @@
+//! A window on the input that grows to hold one record, and undoes gzip.
+
+use std::io::{self, Cursor, ErrorKind, Read};
+
+use flate2::read::MultiGzDecoder;
+
+use super::{Error, Place};
+
+const CHUNK: usize = 256 << 10;
+
+pub struct Source<'r> {
+    input: Box<dyn Read + 'r>,
+    buffer: Vec<u8>,
+    begin: usize,
+    end: usize,
+    position: u64,
+    exhausted: bool,
+    compressed: bool,
+    /// The gzip stream stopped before its trailer.
+    pub cut_short: bool,
+}
+
+impl<'r> Source<'r> {
+    pub fn new(input: impl Read + 'r) -> Self {
+        Self {
+            input: Box::new(input),
+            buffer: vec![0; CHUNK],
+            begin: 0,
+            end: 0,
+            position: 0,
+            exhausted: false,
+            compressed: false,
+            cut_short: false,
+        }
+    }
+
+    /// The decompressed form of everything not yet taken.
+    pub fn gunzip(self) -> Self {
+        let seen = Cursor::new(self.buffer[self.begin..self.end].to_vec());
+        Self {
+            compressed: true,
+            ..Self::new(MultiGzDecoder::new(seen.chain(self.input)))
+        }
+    }
+
+    /// The offset of the next byte.
+    pub fn position(&self) -> u64 {
+        self.position
+    }
+
+    /// The next `len` bytes, or all that are left. A pipe is not waited on for more than that.
+    pub fn peek(&mut self, len: usize) -> Result<&[u8], Error> {
+        if self.end - self.begin < len {
+            self.refill(len)?;
+        }
+        Ok(&self.buffer[self.begin..self.end.min(self.begin + len)])
+    }
+
+    /// Moves past up to `len` bytes that were peeked at, and lends them.
+    pub fn take(&mut self, len: usize) -> &mut [u8] {
+        let begin = self.begin;
+        self.begin = self.end.min(begin + len);
+        self.position += (self.begin - begin) as u64;
+        &mut self.buffer[begin..self.begin]
+    }
+
+    #[cold]
+    fn refill(&mut self, len: usize) -> Result<(), Error> {
+        if self.exhausted {
+            return Ok(());
+        }
+        self.buffer.copy_within(self.begin..self.end, 0);
+        (self.begin, self.end) = (0, self.end - self.begin);
+        if self.buffer.len() < len {
+            self.buffer.resize(len, 0);
+        }
+        while self.end < len && !self.exhausted {
+            match self.input.read(&mut self.buffer[self.end..]) {
+                Ok(0) => self.exhausted = true,
+                Ok(count) => self.end += count,
+                Err(error) => self.recover(&error)?,
+            }
+        }
+        Ok(())
+    }
+
+    fn recover(&mut self, error: &io::Error) -> Result<(), Error> {
+        let place = Place::Byte(self.position + self.end as u64);
+        match error.kind() {
+            ErrorKind::Interrupted => {}
+            ErrorKind::UnexpectedEof if self.compressed => {
+                (self.exhausted, self.cut_short) = (true, true);
+            }
+            ErrorKind::InvalidInput | ErrorKind::InvalidData if self.compressed => {
+                return Err(place.error(format!("the gzip data is damaged: {error}")));
+            }
+            _ => return Err(place.error(format!("cannot read: {error}"))),
+        }
+        Ok(())
+    }
+}
+
+/// The byte order of a capture file. Bytes past the end read as zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Endian {
+    Little,
+    Big,
+}
+
+impl Endian {
+    fn field<const N: usize>(self, bytes: &[u8], at: usize) -> [u8; N] {
+        let field = bytes.get(at..).and_then(<[u8]>::first_chunk);
+        let mut field = field.copied().unwrap_or([0; N]);
+        if self == Self::Big {
+            field.reverse();
+        }
+        field
+    }
+
+    pub fn u16(self, bytes: &[u8], at: usize) -> u16 {
+        u16::from_le_bytes(self.field(bytes, at))
+    }
+
+    pub fn u32(self, bytes: &[u8], at: usize) -> u32 {
+        u32::from_le_bytes(self.field(bytes, at))
+    }
+
+    pub fn u64(self, bytes: &[u8], at: usize) -> u64 {
+        u64::from_le_bytes(self.field(bytes, at))
+    }
+}
