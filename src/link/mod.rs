@@ -1,1 +1,162 @@
-//! Frames in and out.
+//! Whole Ethernet frames in and out, and what the host knows of its interfaces.
+
+mod batch;
+mod interface;
+mod memory;
+mod netlink;
+mod packet;
+mod problem;
+mod sys;
+mod tap;
+mod watch;
+
+pub use batch::Batch;
+pub use interface::{Interface, LinkState};
+pub use memory::MemoryLink;
+pub use packet::{PacketLink, PacketOptions};
+pub use problem::Problem;
+pub use tap::TapLink;
+
+use crate::wire::{Mac, Vlan};
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
+use std::net::IpAddr;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::time::SystemTime;
+use std::{fmt, io};
+
+const MACS_LEN: usize = 12;
+const ETHERNET_HEADER_LEN: usize = MACS_LEN + 2;
+/// What a frame may have on top of the MTU: its header and two tags.
+const MAX_FRAMING_LEN: usize = ETHERNET_HEADER_LEN + 2 * Vlan::LEN;
+
+/// A way to exchange Ethernet frames, without their FCS. No call blocks.
+pub trait Link: Send + fmt::Debug {
+    /// Hands over waiting frames in order, and returns how many.
+    ///
+    /// It stops once `budget` is reached; the segments of one coalesced frame may take it beyond that.
+    fn receive(
+        &mut self,
+        budget: usize,
+        deliver: &mut dyn FnMut(Received<'_>),
+    ) -> io::Result<usize>;
+
+    /// Sends frames from the front of `batch`, and returns how many went.
+    ///
+    /// As with `write`, an error means that the first frame did not go, and why. After these
+    /// kinds the link is still good: `WouldBlock` (the queue is full: try again shortly),
+    /// `NetworkDown`, and `InvalidInput` (that frame does not fit the link: skip it).
+    fn send(&mut self, batch: &Batch) -> io::Result<usize>;
+
+    /// Readable while a frame or an event waits.
+    fn fd(&self) -> BorrowedFd<'_>;
+
+    fn mac(&self) -> Mac;
+
+    /// The largest IP packet that the link carries.
+    fn mtu(&self) -> usize;
+
+    /// All the frames that arrived and that we had no room for. [`Received::lost_before`] says where.
+    fn lost(&self) -> u64 {
+        0
+    }
+
+    /// The next change of the link. It may cost system calls, so call it when `receive` found
+    /// nothing (or `fd` stays readable), and now and then under load.
+    fn poll_event(&mut self) -> io::Result<Option<LinkEvent>> {
+        Ok(None)
+    }
+
+    /// Says which frames are wanted from now on. A link may deliver more.
+    fn set_filter(&mut self, _filter: Filter) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// A frame as it was on the wire, VLAN tags included.
+#[derive(Clone, Copy, Debug)]
+pub struct Received<'a> {
+    pub frame: &'a [u8],
+    /// The length on the wire, if `frame` is only the start of it.
+    pub cut_from: Option<usize>,
+    pub time: SystemTime,
+    /// The UDP or TCP checksum was left to an offload, so the field says nothing of the sender.
+    pub checksum_offloaded: bool,
+    /// How many frames we ourselves lost between the previous frame and this one.
+    pub lost_before: u64,
+}
+
+impl<'a> Received<'a> {
+    pub fn whole(frame: &'a [u8], time: SystemTime) -> Self {
+        Self {
+            frame,
+            cut_from: None,
+            time,
+            checksum_offloaded: false,
+            lost_before: 0,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum LinkEvent {
+    /// Switched off, or the carrier is gone.
+    Down,
+    Up,
+    /// The interface was deleted or renamed. The link waits for another of its name.
+    Removed,
+    /// The link moved to a new interface of the same name. Sockets bound to the old one are dead.
+    Recreated,
+    MtuChanged(usize),
+    MacChanged(Mac),
+}
+
+/// Which frames are wanted. Each takes in the one before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Filter {
+    /// RoCE v1, and v2 on the link's UDP port.
+    Roce,
+    /// Also what may have been meant as RoCE, and ARP, ICMP (with ND) and TCP.
+    Related,
+    Everything,
+}
+
+fn link_down() -> io::Error {
+    io::Error::new(io::ErrorKind::NetworkDown, "the link is down")
+}
+
+fn does_not_fit(frame: &[u8], mtu: usize) -> io::Error {
+    let len = frame.len();
+    let message = format!("a frame of {len} bytes does not fit a link with MTU {mtu}");
+    io::Error::new(io::ErrorKind::InvalidInput, message)
+}
+
+/// Sends frame by frame, with the result that [`Link::send`] promises.
+fn send_each(batch: &Batch, mut send: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<usize> {
+    for (sent, frame) in batch.iter().enumerate() {
+        if let Err(error) = send(frame) {
+            return if sent == 0 { Err(error) } else { Ok(sent) };
+        }
+    }
+    Ok(batch.len())
+}
+
+fn check_fits(frame: &[u8], mtu: usize) -> io::Result<()> {
+    if (ETHERNET_HEADER_LEN..=mtu + MAX_FRAMING_LEN).contains(&frame.len()) {
+        Ok(())
+    } else {
+        Err(does_not_fit(frame, mtu))
+    }
+}
+
+/// A non-blocking socket of the family of `address`.
+fn inet_socket(address: IpAddr, kind: SocketType) -> io::Result<OwnedFd> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    Ok(net::socket_with(family_of(address), kind, flags, None)?)
+}
+
+fn family_of(address: IpAddr) -> AddressFamily {
+    match address {
+        IpAddr::V4(_) => AddressFamily::INET,
+        IpAddr::V6(_) => AddressFamily::INET6,
+    }
+}

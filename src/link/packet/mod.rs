@@ -1,0 +1,314 @@
+//! A packet socket on an existing interface.
+
+mod coalesced;
+mod filter;
+mod port;
+mod ring;
+
+use super::watch::Watch;
+use super::{Batch, Filter, Interface, Link, LinkEvent, Problem, Received};
+use super::{ETHERNET_HEADER_LEN, MAX_FRAMING_LEN, does_not_fit, link_down, sys};
+use crate::wire::{Mac, ROCE_PORT};
+use coalesced::{Coalesced, OFFLOAD_HEADER_LEN, Offloads};
+use port::PortHolder;
+use ring::{Ring, Slot};
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType, sockopt};
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::time::{Duration, UNIX_EPOCH};
+
+/// No right RoCE packet is longer, so a jumbo MTU need not cost slots. Longer frames still arrive.
+const LARGEST_SLOT_MTU: usize = 4224;
+/// The largest frame that the kernel coalesces by default, with room for its headers.
+const OVERSIZE_LEN: usize = 65_536 + 256;
+const SEND_BUFFER_LEN: usize = 4 << 20;
+
+#[derive(Clone, Debug)]
+pub struct PacketOptions {
+    pub udp_port: u16,
+    pub ring_bytes: usize,
+    pub filter: Filter,
+    /// Receive frames for other MACs too, so that a wrong MAC can be reported.
+    pub promiscuous: bool,
+    /// A MAC other than the interface's, for an endpoint with an address of its own. The kernel
+    /// then ignores what we are sent, and the UDP port is left alone.
+    pub own_mac: Option<Mac>,
+}
+
+impl Default for PacketOptions {
+    fn default() -> Self {
+        Self {
+            udp_port: ROCE_PORT,
+            ring_bytes: 128 << 20,
+            filter: Filter::Related,
+            promiscuous: true,
+            own_mac: None,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct PacketLink {
+    socket: OwnedFd,
+    ring: Ring,
+    unpacker: Unpacker,
+    watch: Watch,
+    port: PortHolder,
+    options: PacketOptions,
+}
+
+impl PacketLink {
+    /// Opens interface `name`, which may be down.
+    pub fn open(name: &str, options: PacketOptions) -> Result<Self, Problem> {
+        if !Interface::find(name)?.is_ethernet {
+            let interface = name.to_owned();
+            return Err(Problem::NotEthernet { interface });
+        }
+        // With no protocol, nothing arrives before the filter and the ring are in place.
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let socket = match net::socket_with(AddressFamily::PACKET, SocketType::RAW, flags, None) {
+            Err(Errno::PERM | Errno::ACCESS) => return Err(Problem::no_raw_permission()),
+            other => other.map_err(Problem::system("open a packet socket on", name))?,
+        };
+        let watch = Watch::new(name, socket.as_fd())?;
+        configure(socket.as_fd(), &options).map_err(Problem::system("set up", name))?;
+        let frame_len = watch.interface().mtu.min(LARGEST_SLOT_MTU) + MAX_FRAMING_LEN;
+        let ring = Ring::new(socket.as_fd(), options.ring_bytes, frame_len)
+            .map_err(Problem::system("make the receive ring for", name))?;
+        let mut link = Self {
+            socket,
+            ring,
+            unpacker: Unpacker::new(),
+            watch,
+            port: PortHolder::default(),
+            options,
+        };
+        link.attach().map_err(Problem::system("listen on", name))?;
+        Ok(link)
+    }
+
+    /// The interface as of the last event.
+    pub fn interface(&self) -> &Interface {
+        self.watch.interface()
+    }
+
+    /// How many frames can wait before we lose one.
+    pub fn ring_slots(&self) -> usize {
+        self.ring.slots()
+    }
+
+    /// Why the UDP port is not ours. Frames arrive all the same.
+    pub fn port_problem(&self) -> Option<&Problem> {
+        self.port.problem.as_ref()
+    }
+
+    /// Needs no privilege, so it still works after they have been dropped.
+    fn attach(&mut self) -> io::Result<()> {
+        let Interface { name, index, .. } = self.watch.interface();
+        if self.options.promiscuous {
+            sys::add_membership(&self.socket, *index, libc::PACKET_MR_PROMISC, &[])?;
+        }
+        if let Some(mac) = self.options.own_mac {
+            sys::add_membership(&self.socket, *index, libc::PACKET_MR_UNICAST, &mac.0)?;
+            // For neighbour solicitations.
+            sys::add_membership(&self.socket, *index, libc::PACKET_MR_ALLMULTI, &[])?;
+        } else {
+            // The old sockets go first, in case the index is the same again.
+            self.port = PortHolder::default();
+            self.port = PortHolder::new(name, self.options.udp_port);
+        }
+        sys::bind_packet_socket(&self.socket, *index)
+    }
+
+    fn send_burst(&self, batch: &Batch, first: usize) -> io::Result<usize> {
+        let send = || sys::send_burst(&self.socket, &[0; OFFLOAD_HEADER_LEN], batch, first);
+        match send() {
+            // The socket reports a link that went down once, even if it is up again.
+            Err(error) if error.kind() == io::ErrorKind::NetworkDown => send(),
+            other => other,
+        }
+    }
+
+    fn explain_refusal(&self, error: io::Error, batch: &Batch) -> io::Error {
+        let frame = batch.iter().next().unwrap_or_default();
+        match Errno::from_io_error(&error) {
+            Some(Errno::NETDOWN | Errno::NXIO | Errno::NODEV) => link_down(),
+            Some(Errno::MSGSIZE | Errno::INVAL) => does_not_fit(frame, self.mtu()),
+            Some(Errno::NOBUFS) => io::ErrorKind::WouldBlock.into(),
+            _ => error,
+        }
+    }
+}
+
+fn configure(socket: BorrowedFd<'_>, options: &PacketOptions) -> io::Result<()> {
+    sys::attach_filter(socket, &filter::program(options.filter, options.udp_port))?;
+    sys::set_packet_option(socket, libc::PACKET_VNET_HDR, 1)?;
+    // A frame too long for its slot is also queued whole on the socket.
+    sys::set_packet_option(socket, libc::PACKET_COPY_THRESH, 1)?;
+    // This only saves the kernel a clone; the filter does the job where it is missing.
+    let _ = sys::set_packet_option(socket, libc::PACKET_IGNORE_OUTGOING, 1);
+    // Going beyond the system's limits takes CAP_NET_ADMIN.
+    let queue_len = options.ring_bytes.min(1 << 29);
+    sockopt::set_socket_recv_buffer_size_force(socket, queue_len)
+        .or_else(|_| sockopt::set_socket_recv_buffer_size(socket, queue_len))?;
+    sockopt::set_socket_send_buffer_size_force(socket, SEND_BUFFER_LEN)
+        .or_else(|_| sockopt::set_socket_send_buffer_size(socket, SEND_BUFFER_LEN))?;
+    Ok(())
+}
+
+impl Link for PacketLink {
+    fn receive(
+        &mut self,
+        budget: usize,
+        deliver: &mut dyn FnMut(Received<'_>),
+    ) -> io::Result<usize> {
+        let socket = self.socket.as_fd();
+        let mut count = 0;
+        while count < budget {
+            let any = self.ring.read_run(socket, |slot| {
+                count += self.unpacker.unpack(socket, slot, deliver);
+                count < budget
+            })?;
+            if !any {
+                break;
+            }
+        }
+        Ok(count)
+    }
+
+    fn send(&mut self, batch: &Batch) -> io::Result<usize> {
+        // Without a carrier the kernel takes frames and throws them away.
+        if !self.watch.is_up() && !batch.is_empty() {
+            return Err(link_down());
+        }
+        let mut sent = 0;
+        while sent < batch.len() {
+            match self.send_burst(batch, sent) {
+                Ok(count) => sent += count,
+                Err(error) if sent == 0 => return Err(self.explain_refusal(error, batch)),
+                Err(_) => break,
+            }
+        }
+        Ok(sent)
+    }
+
+    fn fd(&self) -> BorrowedFd<'_> {
+        self.watch.as_fd()
+    }
+
+    fn mac(&self) -> Mac {
+        self.options.own_mac.unwrap_or(self.interface().mac)
+    }
+
+    fn mtu(&self) -> usize {
+        self.interface().mtu
+    }
+
+    fn lost(&self) -> u64 {
+        self.ring.lost() + self.unpacker.lost
+    }
+
+    fn poll_event(&mut self) -> io::Result<Option<LinkEvent>> {
+        // A link that goes down leaves an error, which keeps the socket ready until it is read.
+        let _ = sockopt::socket_error(&self.socket)?;
+        loop {
+            match self.watch.next_event()? {
+                Some(LinkEvent::MacChanged(_)) if self.options.own_mac.is_some() => {}
+                Some(LinkEvent::Recreated) => {
+                    return match self.attach() {
+                        // If it is gone again, the next events say so.
+                        Err(error) if error.raw_os_error() != Some(libc::ENODEV) => Err(error),
+                        _ => Ok(Some(LinkEvent::Recreated)),
+                    };
+                }
+                event => return Ok(event),
+            }
+        }
+    }
+
+    fn set_filter(&mut self, filter: Filter) -> io::Result<()> {
+        let program = filter::program(filter, self.options.udp_port);
+        sys::attach_filter(&self.socket, &program)
+    }
+}
+
+/// Turns a slot into the frames that were on the wire.
+#[derive(Debug)]
+struct Unpacker {
+    oversize: Box<[u8]>,
+    /// Segments lost because neither their slot nor the socket's queue could hold them.
+    lost: u64,
+    /// Losses that the next frame delivered will tell of.
+    untold: u64,
+}
+
+impl Unpacker {
+    fn new() -> Self {
+        Self {
+            oversize: vec![0; OVERSIZE_LEN].into(),
+            lost: 0,
+            untold: 0,
+        }
+    }
+
+    fn unpack(
+        &mut self,
+        socket: BorrowedFd<'_>,
+        slot: Slot<'_>,
+        deliver: &mut dyn FnMut(Received<'_>),
+    ) -> usize {
+        let header = slot.header;
+        let offloads = Offloads::before(slot.bytes, slot.frame_start);
+        self.untold += slot.lost_before;
+        let (frame, missing) = frame_of(socket, slot, &mut self.oversize);
+        let full_len = frame.len() + missing;
+        let mut count = 0;
+        let mut hand_over = |frame: &[u8], cut_from| {
+            count += 1;
+            deliver(Received {
+                frame,
+                cut_from,
+                time: UNIX_EPOCH + Duration::new(header.tp_sec.into(), header.tp_nsec),
+                checksum_offloaded: offloads.partial_checksum || offloads.segment_len.is_some(),
+                lost_before: std::mem::take(&mut self.untold),
+            });
+        };
+        let segment_len = offloads.segment_len;
+        match segment_len.and_then(|len| Coalesced::parse(frame, len)) {
+            None => hand_over(frame, (missing > 0).then_some(full_len)),
+            Some(coalesced) => {
+                let lost = coalesced.split(frame, full_len, |segment| hand_over(segment, None));
+                self.lost += lost as u64;
+                self.untold += lost as u64;
+            }
+        }
+        count
+    }
+}
+
+/// The slot's frame with its VLAN tag, and how many bytes are missing from its end.
+fn frame_of<'a>(
+    socket: BorrowedFd<'_>,
+    slot: Slot<'a>,
+    oversize: &'a mut [u8],
+) -> (&'a mut [u8], usize) {
+    let header = slot.header;
+    let queued = (header.tp_status & libc::TP_STATUS_COPY != 0).then(|| {
+        let mut read = || net::recv(socket, &mut *oversize, RecvFlags::empty());
+        // The first call may only report that the link went down.
+        read().or_else(|_| read())
+    });
+    let (bytes, mut start, end) = match queued {
+        Some(Ok((len, _))) => (oversize, OFFLOAD_HEADER_LEN, len),
+        _ => {
+            let end = slot.frame_start + header.tp_snaplen as usize;
+            (slot.bytes, slot.frame_start, end)
+        }
+    };
+    let missing = (header.tp_len as usize).saturating_sub(end - start);
+    if header.tp_status & libc::TP_STATUS_VLAN_VALID != 0 && end - start >= ETHERNET_HEADER_LEN {
+        start = coalesced::restore_tag(bytes, start, header.tp_vlan_tpid, header.tp_vlan_tci);
+    }
+    (&mut bytes[start..end], missing)
+}

@@ -1,0 +1,147 @@
+//! What can be wrong with the host's set-up, each with its remedy.
+
+use std::io;
+use std::path::PathBuf;
+
+/// `Display` is the message; [`Problem::fix`] is what to do about it. No command in a fix is ever run.
+#[derive(Debug, thiserror::Error)]
+pub enum Problem {
+    #[error("there is no interface named {name}")]
+    NoSuchInterface { name: String, existing: Vec<String> },
+    #[error("{interface} is not an Ethernet interface")]
+    NotEthernet { interface: String },
+    #[error("a packet socket needs the CAP_NET_RAW capability")]
+    NoRawPermission { program: PathBuf },
+    #[error("no permission to create or use TAP {interface}")]
+    NoTapPermission { interface: String },
+    #[error("{interface} is not a TAP, or another program is attached to it")]
+    NotAFreeTap { interface: String },
+    #[error("{interface} is switched off")]
+    SwitchedOff { interface: String },
+    #[error("{interface} has no carrier")]
+    NoCarrier { interface: String },
+    #[error("{interface} has MTU {link_mtu}, and path MTU {path_mtu} needs {needed}")]
+    MtuTooSmall {
+        interface: String,
+        link_mtu: usize,
+        path_mtu: usize,
+        needed: usize,
+    },
+    #[error("{interface} has no IP address, or only a link-local IPv6 one")]
+    NoAddress { interface: String },
+    #[error(
+        "the NIC behind {interface} has RoCE of its own ({device}), and keeps UDP 4791 from us"
+    )]
+    NicConsumesRoce {
+        interface: String,
+        device: String,
+        /// As devlink names it, such as `pci/0000:01:00.0`.
+        devlink: Option<String>,
+    },
+    #[error("rxe device {device} is on {interface}, and answers RoCE packets too")]
+    RxeOnInterface { interface: String, device: String },
+    #[error("something else holds UDP port {port} on {interface}, and may answer RoCE packets too")]
+    PortTaken { interface: String, port: u16 },
+    #[error("{interface} discarded {count} frames before we could see them ({counter})")]
+    NicDiscards {
+        interface: String,
+        counter: &'static str,
+        count: u64,
+        advice: &'static str,
+    },
+    #[error("cannot {action} {subject}: {cause}")]
+    System {
+        action: &'static str,
+        subject: String,
+        cause: io::Error,
+    },
+}
+
+impl Problem {
+    pub fn fix(&self) -> Option<String> {
+        Some(match self {
+            Self::NoSuchInterface { existing, .. } => {
+                format!("use one of these: {}", existing.join(", "))
+            }
+            Self::NotEthernet { .. } => {
+                "use an Ethernet interface: `ip link` marks them link/ether".into()
+            }
+            Self::NoRawPermission { program } => {
+                let program = shell_word(&program.to_string_lossy());
+                format!("run as root, or once: sudo setcap cap_net_raw+ep {program}")
+            }
+            Self::NoTapPermission { interface } => format!(
+                "make one that you own: sudo ip tuntap add {interface} mode tap user \"$USER\""
+            ),
+            Self::NotAFreeTap { .. } => "use a free TAP, or a new name to have one created".into(),
+            Self::SwitchedOff { interface } => format!("sudo ip link set {interface} up"),
+            Self::NoCarrier { interface } => format!(
+                "check the cable and the far end; speed and FEC must agree (ethtool {interface}; \
+                 ethtool --show-fec {interface})"
+            ),
+            Self::MtuTooSmall {
+                interface, needed, ..
+            } => {
+                format!("use a smaller path MTU, or: sudo ip link set {interface} mtu {needed}")
+            }
+            Self::NoAddress { interface } => format!(
+                "give the endpoint its own with --ip, or: sudo ip addr add ADDRESS/PREFIX dev {interface}"
+            ),
+            Self::NicConsumesRoce {
+                device, devlink, ..
+            } => ways_round_the_nic(device, devlink.as_deref()),
+            Self::RxeOnInterface { device, .. } => {
+                format!("use an address of our own with --ip, or: sudo rdma link delete {device}")
+            }
+            Self::PortTaken { port, .. } => format!(
+                "use an address of our own with --ip, or stop the holder: `sudo ss -ulpn sport = :{port}` \
+                 names it, and one with no process is the rdma_rxe module"
+            ),
+            Self::NicDiscards { advice, .. } => (*advice).into(),
+            Self::System { .. } => return None,
+        })
+    }
+
+    /// For `map_err`: "cannot `action` `subject`".
+    pub(super) fn system<E: Into<io::Error>>(
+        action: &'static str,
+        subject: &str,
+    ) -> impl FnOnce(E) -> Self {
+        move |cause| Self::System {
+            action,
+            subject: subject.to_owned(),
+            cause: cause.into(),
+        }
+    }
+
+    pub(super) fn no_raw_permission() -> Self {
+        let program = std::env::current_exe().unwrap_or_else(|_| "PROGRAM".into());
+        Self::NoRawPermission { program }
+    }
+}
+
+fn ways_round_the_nic(device: &str, devlink: Option<&str>) -> String {
+    let others = format!(
+        "another UDP port (--udp-port) or another NIC, or capture with `tcpdump -i {device}` \
+         and run `softroce check` on the file"
+    );
+    let Some(devlink) = devlink else {
+        return format!("use {others}");
+    };
+    format!(
+        "turn the NIC's RoCE off (this recreates the interface; undo it with `true`):\n  \
+         sudo devlink dev param set {devlink} name enable_roce value false cmode driverinit\n  \
+         sudo devlink dev reload {devlink}\n\
+         or use {others}"
+    )
+}
+
+/// `word` as it must be typed in a shell.
+fn shell_word(word: &str) -> String {
+    let is_plain = |c: char| c.is_alphanumeric() || "/._-+".contains(c);
+    if word.chars().all(is_plain) {
+        word.to_owned()
+    } else {
+        format!("'{}'", word.replace('\'', r"'\''"))
+    }
+}
