@@ -2,6 +2,7 @@
 
 mod address;
 mod aeth;
+pub mod cm;
 mod envelope;
 mod frame;
 mod headers;
