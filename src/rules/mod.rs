@@ -1,1 +1,67 @@
 //! What a packet must satisfy, and the catalogue of what can go wrong.
+//!
+//! A check is a pure function of a packet and of [`Facts`] that may be unknown. The engine
+//! knows every fact and stops at the first failure; `diagnose` knows some and collects all.
+
+mod catalogue;
+pub mod delivery;
+mod facts;
+pub mod framing;
+pub mod request;
+mod status;
+mod violation;
+mod wording;
+
+pub use catalogue::{Cause, Rule, Severity};
+pub use facts::{Access, Facts, Key, OpenMessage, QpState, ReadLoad, Receive};
+pub use status::Status;
+pub use violation::{Refusal, Violation};
+
+use crate::wire::Packet;
+
+/// The result of one check.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Check {
+    Pass,
+    Fail(Violation),
+    /// A fact that the check needs is not known.
+    Unknown,
+}
+
+/// One check of a packet against a queue pair.
+pub type PacketCheck = fn(&Packet<'_>, &Facts) -> Check;
+
+impl Check {
+    fn require(holds: bool, otherwise: Violation) -> Check {
+        if holds {
+            Check::Pass
+        } else {
+            Check::Fail(otherwise)
+        }
+    }
+
+    /// Runs `check` if the fact is known.
+    fn given<T>(fact: Option<T>, check: impl FnOnce(T) -> Check) -> Check {
+        fact.map_or(Check::Unknown, check)
+    }
+
+    pub fn violation(self) -> Option<Violation> {
+        match self {
+            Check::Fail(violation) => Some(violation),
+            Check::Pass | Check::Unknown => None,
+        }
+    }
+
+    /// What is unknown is let through.
+    pub fn into_result(self) -> Result<(), Violation> {
+        self.violation().map_or(Ok(()), Err)
+    }
+}
+
+/// Applies checks in order, up to the first that fails.
+#[inline]
+pub fn apply(checks: &[PacketCheck], packet: &Packet<'_>, facts: &Facts) -> Result<(), Violation> {
+    checks
+        .iter()
+        .try_for_each(|check| check(packet, facts).into_result())
+}

@@ -1,0 +1,270 @@
+//! The causes: mistakes that explain a broken rule. Each is a hypothesis that `diagnose` tests.
+
+use super::{Rule, catalogue};
+
+#[derive(Debug)]
+pub struct CauseEntry {
+    pub id: &'static str,
+    /// The rules that this mistake breaks.
+    pub rules: &'static [Rule],
+    /// Completes "cause: ...".
+    pub summary: &'static str,
+    pub fix: &'static str,
+}
+
+const ICRC: &[Rule] = &[Rule::IcrcMismatch];
+const QPN: &[Rule] = &[Rule::QpnUnknown];
+const PSN: &[Rule] = &[Rule::PsnAhead, Rule::PsnDuplicate];
+const RKEY: &[Rule] = &[Rule::RkeyUnknown];
+const VA: &[Rule] = &[Rule::VaOutOfRange];
+
+catalogue! {
+    /// The mistake behind a broken rule.
+    Cause, CauseEntry;
+
+    IcrcByteSwapped {
+        id: "icrc.byte-swapped", rules: ICRC,
+        summary: "the ICRC is byte-swapped",
+        fix: "Send its low byte first.",
+    }
+    IcrcNotInverted {
+        id: "icrc.not-inverted", rules: ICRC,
+        summary: "the ICRC lacks its final inversion",
+        fix: "Send the complement of the CRC register.",
+    }
+    IcrcBitReversed {
+        id: "icrc.bit-reversed", rules: ICRC,
+        summary: "the bits in each byte of the ICRC are reversed",
+        fix: "Send each byte of the reflected CRC as it stands.",
+    }
+    IcrcNotReflected {
+        id: "icrc.not-reflected", rules: ICRC,
+        summary: "the CRC is computed most significant bit first",
+        fix: "Use the reflected CRC-32 of Ethernet and zlib: polynomial 0xedb88320, each byte's lowest bit first.",
+    }
+    IcrcWrongSeed {
+        id: "icrc.wrong-seed", rules: ICRC,
+        summary: "the CRC starts from the wrong value",
+        fix: "Start from 0xffffffff and feed eight 0xff bytes, or start from 0xdebb20e3 and leave them out.",
+    }
+    IcrcNoPrefix {
+        id: "icrc.no-prefix", rules: ICRC,
+        summary: "the eight 0xff bytes before the IP header are left out",
+        fix: "Feed eight 0xff bytes into the CRC first. They are never sent.",
+    }
+    IcrcZeroPrefix {
+        id: "icrc.zero-prefix", rules: ICRC,
+        summary: "the eight bytes before the IP header are zeros",
+        fix: "Make them 0xff.",
+    }
+    IcrcUnmaskedTtl {
+        id: "icrc.unmasked-ttl", rules: ICRC,
+        summary: "the TTL or hop limit goes into the CRC as sent",
+        fix: "Feed 0xff in its place.",
+    }
+    IcrcUnmaskedTos {
+        id: "icrc.unmasked-tos", rules: ICRC,
+        summary: "the TOS or traffic class goes into the CRC as sent",
+        fix: "Feed ones in place of DSCP and ECN.",
+    }
+    IcrcUnmaskedIpChecksum {
+        id: "icrc.unmasked-ip-checksum", rules: ICRC,
+        summary: "the IPv4 checksum goes into the CRC as sent",
+        fix: "Feed 0xffff in its place.",
+    }
+    IcrcUnmaskedUdpChecksum {
+        id: "icrc.unmasked-udp-checksum", rules: ICRC,
+        summary: "the UDP checksum goes into the CRC as sent",
+        fix: "Feed 0xffff in its place, even when it is 0.",
+    }
+    IcrcUnmaskedBth {
+        id: "icrc.unmasked-bth", rules: ICRC,
+        summary: "BTH byte 4 goes into the CRC as sent",
+        fix: "Feed 0xff in its place.",
+    }
+    IcrcUnmaskedFlowLabel {
+        id: "icrc.unmasked-flow-label", rules: ICRC,
+        summary: "the IPv6 flow label goes into the CRC as sent",
+        fix: "Feed ones in place of its 20 bits.",
+    }
+    IcrcMaskedWithZeros {
+        id: "icrc.masked-with-zeros", rules: ICRC,
+        summary: "the variant fields go into the CRC as zeros",
+        fix: "Set them to ones.",
+    }
+    IcrcStartsAtBth {
+        id: "icrc.starts-at-bth", rules: ICRC,
+        summary: "the CRC starts at the BTH",
+        fix: "Start with eight 0xff bytes, then the IP header.",
+    }
+    IcrcIncludesEthernet {
+        id: "icrc.includes-ethernet", rules: ICRC,
+        summary: "the CRC covers the Ethernet header",
+        fix: "Replace the Ethernet header and any VLAN tag with eight 0xff bytes.",
+    }
+    IcrcIsFcs {
+        id: "icrc.is-fcs", rules: ICRC,
+        summary: "the ICRC is an Ethernet FCS: a plain CRC of the frame",
+        fix: "The ICRC is a second CRC, before the FCS, with its own prefix and masks.",
+    }
+    IcrcPadExcluded {
+        id: "icrc.pad-excluded", rules: ICRC,
+        summary: "the CRC leaves out the pad",
+        fix: "Feed the pad bytes too.",
+    }
+    IcrcBeforePad {
+        id: "icrc.before-pad", rules: ICRC,
+        summary: "the ICRC sits before the pad",
+        fix: "Send payload, pad, then the ICRC.",
+    }
+    IcrcLastBeat {
+        id: "icrc.last-beat", rules: ICRC,
+        summary: "the CRC covers a whole number of bus words, not the packet's own length",
+        fix: "Feed only the valid bytes of the last beat.",
+    }
+    IcrcIpIdChanged {
+        id: "icrc.ip-id-changed", rules: ICRC,
+        summary: "the IPv4 ID changed after the ICRC was computed",
+        fix: "The ICRC covers the ID: fix it before computing.",
+    }
+    IcrcUdpPortChanged {
+        id: "icrc.udp-port-changed", rules: ICRC,
+        summary: "the UDP source port changed after the ICRC was computed",
+        fix: "The ICRC covers both ports: fix them before computing, and keep NAT and port rewriting off the path.",
+    }
+    IcrcIpFlagsChanged {
+        id: "icrc.ip-flags-changed", rules: ICRC,
+        summary: "the IPv4 flags changed after the ICRC was computed",
+        fix: "The ICRC covers the flags: set don't-fragment before computing.",
+    }
+    IcrcIpLengthChanged {
+        id: "icrc.ip-length-changed", rules: ICRC,
+        summary: "a length field changed after the ICRC was computed",
+        fix: "Compute over the final IP and UDP lengths, which count the ICRC itself.",
+    }
+    IcrcConstant {
+        id: "icrc.constant", rules: ICRC,
+        summary: "different packets carry the same ICRC",
+        fix: "Compute it for each packet. No NIC can be told to ignore it.",
+    }
+    IcrcAbsent {
+        id: "icrc.absent", rules: ICRC,
+        summary: "the packet has no room for an ICRC",
+        fix: "Append four bytes after the pad, and count them in the IP and UDP lengths.",
+    }
+    IcrcNotInLength {
+        id: "icrc.not-in-length", rules: ICRC,
+        summary: "the ICRC follows the datagram, uncounted",
+        fix: "Add its four bytes to the IP and UDP lengths, before computing it.",
+    }
+    QpnOwnSide {
+        id: "qpn.own-side", rules: QPN,
+        summary: "the destination QPN is the sender's own",
+        fix: "Send the QPN that the peer announced.",
+    }
+    QpnTruncated {
+        id: "qpn.truncated", rules: QPN,
+        summary: "the QPN is cut to 16 bits",
+        fix: "Keep all 24 bits.",
+    }
+    QpnByteSwapped {
+        id: "qpn.byte-swapped", rules: QPN,
+        summary: "the QPN is byte-swapped",
+        fix: "Send its high byte first.",
+    }
+    QpnShifted {
+        id: "qpn.shifted", rules: QPN,
+        summary: "the QPN is shifted in its field",
+        fix: "Put its 24 bits in BTH bytes 5 to 7.",
+    }
+    QpnDecimal {
+        id: "qpn.decimal", rules: QPN,
+        summary: "the QPN's digits were read in the wrong base",
+        fix: "Handshakes and tools print it in hex.",
+    }
+    QpnStale {
+        id: "qpn.stale", rules: QPN,
+        summary: "the QPN is that of an earlier connection",
+        fix: "Take the new number at every connection.",
+    }
+    PsnStartOtherSide {
+        id: "psn.start-other-side", rules: PSN,
+        summary: "the sender starts at the PSN of the other direction",
+        fix: "In perftest and pingpong each side starts at the PSN that it announced itself. With CM it starts at the one that the peer announced.",
+    }
+    PsnStartBehind {
+        id: "psn.start-behind", rules: PSN,
+        summary: "the sender starts behind the agreed PSN, so its requests are acknowledged and never executed",
+        fix: "Start at exactly the agreed PSN.",
+    }
+    PsnStartZero {
+        id: "psn.start-zero", rules: PSN,
+        summary: "the sender starts at PSN 0, not at the agreed one",
+        fix: "Start at the agreed PSN, or agree on 0.",
+    }
+    PsnStale {
+        id: "psn.stale", rules: PSN,
+        summary: "the sender goes on with the PSNs of an earlier connection",
+        fix: "Load the new first PSN at every connection.",
+    }
+    PsnPerMessage {
+        id: "psn.per-message", rules: PSN,
+        summary: "the PSN rises once per message",
+        fix: "Add one for every packet.",
+    }
+    PsnNeverAdvances {
+        id: "psn.never-advances", rules: PSN,
+        summary: "every packet has the same PSN",
+        fix: "Add one for every packet.",
+    }
+    PsnReadNotReserved {
+        id: "psn.read-not-reserved", rules: PSN,
+        summary: "a READ took one PSN, not one for each packet of its response",
+        fix: "After a READ add ceil(length / path MTU), at least 1.",
+    }
+    RkeyByteSwapped {
+        id: "rkey.byte-swapped", rules: RKEY,
+        summary: "the R_Key is byte-swapped",
+        fix: "Send its high byte first.",
+    }
+    RkeyTruncated {
+        id: "rkey.truncated", rules: RKEY,
+        summary: "the R_Key is cut short",
+        fix: "Keep all 32 bits.",
+    }
+    RkeyOwnSide {
+        id: "rkey.own-side", rules: RKEY,
+        summary: "the R_Key is the sender's own",
+        fix: "Send the key that the peer announced.",
+    }
+    RkeyStale {
+        id: "rkey.stale", rules: RKEY,
+        summary: "the R_Key is that of an earlier connection",
+        fix: "Take the new key at every connection.",
+    }
+    VaTruncated {
+        id: "va.truncated", rules: VA,
+        summary: "the address lacks its high bits",
+        fix: "Keep all 64 bits.",
+    }
+    VaHalvesSwapped {
+        id: "va.halves-swapped", rules: VA,
+        summary: "the two 32-bit halves of the address are swapped",
+        fix: "Send the high half first.",
+    }
+    VaByteSwapped {
+        id: "va.byte-swapped", rules: VA,
+        summary: "the address is byte-swapped",
+        fix: "Send its high byte first.",
+    }
+    VaOffset {
+        id: "va.offset", rules: VA,
+        summary: "an offset into the region is sent as the address",
+        fix: "Add the region's address.",
+    }
+    VaOverrun {
+        id: "va.overrun", rules: VA,
+        summary: "the message runs past the end of the region",
+        fix: "Wrap earlier, send less, or register more.",
+    }
+}

@@ -1,0 +1,351 @@
+//! The rules: facts about what was broken.
+
+use super::Severity::{self, *};
+use super::catalogue;
+
+#[derive(Debug)]
+pub struct RuleEntry {
+    pub id: &'static str,
+    /// A cause may raise it.
+    pub severity: Severity,
+    pub summary: &'static str,
+    /// What a peer does about it.
+    pub effect: &'static str,
+    pub fix: &'static str,
+}
+
+catalogue! {
+    /// What was broken.
+    Rule, RuleEntry;
+
+    MacWrong {
+        id: "mac.wrong", severity: Error,
+        summary: "The frame goes to another MAC address than the receiver's.",
+        effect: "A NIC discards it before any counter or capture sees it.",
+        fix: "Resolve the peer's MAC by ARP or ND, or set it in the sender.",
+    }
+    GidRoceV1 {
+        id: "gid.roce-v1", severity: Warning,
+        summary: "The packet is RoCE v1: a GRH over EtherType 0x8915, with no IP or UDP.",
+        effect: "A RoCE v2 queue pair never sees it, and it does not cross a router. softroce names it and does not answer it.",
+        fix: "Choose a GID index whose type is RoCE v2; on a ConnectX that is usually 3 for IPv4.",
+    }
+    GidZero {
+        id: "gid.zero", severity: Error,
+        summary: "A side announced a GID of all zeros.",
+        effect: "On Ethernet the peer has no address to send to, and its change to RTR fails.",
+        fix: "Give the tool a GID index: -x for perftest, -g for the pingpong programs.",
+    }
+    GidLinkLocal {
+        id: "gid.link-local", severity: Warning,
+        summary: "A side announced a link-local GID (fe80::).",
+        effect: "It works only on one link, over IPv6, and only if the peer uses a link-local GID too. It usually means that GID index 0 or 1 was taken by default.",
+        fix: "Choose the GID index that holds the interface's IP address.",
+    }
+    GidMismatch {
+        id: "gid.mismatch", severity: Error,
+        summary: "The packet's addresses are not those that the queue pair was connected with.",
+        effect: "A connected queue pair drops it silently.",
+        fix: "Send from the address that was announced as the GID, to the address that the peer announced.",
+    }
+    ArpUnanswered {
+        id: "arp.unanswered", severity: Error,
+        summary: "Nobody answers ARP or neighbour discovery for the peer's address.",
+        effect: "A host cannot take its queue pair to RTR, and sends nothing, until it has the peer's MAC.",
+        fix: "Answer ARP in the device, or add a static entry: ip neigh replace ADDRESS lladdr MAC dev IF.",
+    }
+    IpChecksum {
+        id: "ip.checksum", severity: Error,
+        summary: "The IPv4 header checksum is wrong.",
+        effect: "The packet is dropped silently.",
+        fix: "Compute the checksum last, over the header as it is sent.",
+    }
+    IpFragment {
+        id: "ip.fragment", severity: Error,
+        summary: "The packet is an IP fragment.",
+        effect: "RoCE packets are never reassembled.",
+        fix: "Set the don't-fragment flag, clear the more-fragments flag and the offset, and use a path MTU that the link carries.",
+    }
+    IpOptions {
+        id: "ip.options", severity: Error,
+        summary: "The IP header has options or extension headers.",
+        effect: "rxe expects UDP right after a plain header, so its ICRC check fails. What a ConnectX does is not known.",
+        fix: "Send a plain 20-byte IPv4 or 40-byte IPv6 header.",
+    }
+    IpTtl {
+        id: "ip.ttl", severity: Error,
+        summary: "The TTL or hop limit is 0.",
+        effect: "No host may send such a packet, and no router passes it on.",
+        fix: "Send 64.",
+    }
+    LengthIp {
+        id: "length.ip", severity: Error,
+        summary: "The IP length does not fit the frame.",
+        effect: "The packet is dropped silently.",
+        fix: "IPv4's length counts its own header, UDP, the packet and the ICRC. IPv6's counts the same without its own header.",
+    }
+    LengthUdp {
+        id: "length.udp", severity: Error,
+        summary: "The UDP length disagrees with the IP length.",
+        effect: "The receiver finds the ICRC by the length, so the packet is dropped silently.",
+        fix: "UDP length = 8 + headers + payload + pad + 4 for the ICRC.",
+    }
+    UdpPort {
+        id: "udp.port", severity: Error,
+        summary: "The packet looks like RoCE but does not go to UDP port 4791.",
+        effect: "The NIC hands it to the host as ordinary UDP.",
+        fix: "Send to destination port 4791 (0x12b7, high byte first), replies too.",
+    }
+    IcrcMismatch {
+        id: "icrc.mismatch", severity: Error,
+        summary: "The invariant CRC is wrong.",
+        effect: "The packet is dropped silently: no NAK, and often no counter. Wireshark does not check it.",
+        fix: "Compute CRC-32 over eight 0xff bytes and the packet from its IP header to its pad, with the variant fields set to ones, and send the low byte first.",
+    }
+    LengthHeaders {
+        id: "length.headers", severity: Error,
+        summary: "The packet is too short for the headers that its opcode calls for.",
+        effect: "It is dropped silently.",
+        fix: "Send every header of the opcode, and count them and the ICRC in the IP and UDP lengths.",
+    }
+    BthVersion {
+        id: "bth.version", severity: Error,
+        summary: "The BTH's version is not 0.",
+        effect: "The packet is dropped silently.",
+        fix: "Clear the low four bits of BTH byte 1.",
+    }
+    QpnUnknown {
+        id: "qpn.unknown", severity: Error,
+        summary: "No queue pair has the destination QPN.",
+        effect: "The packet is dropped silently.",
+        fix: "Put the receiver's QPN, all 24 bits, in BTH bytes 5 to 7.",
+    }
+    OpcodeTransport {
+        id: "opcode.transport", severity: Error,
+        summary: "The opcode belongs to another transport than the queue pair's.",
+        effect: "The packet is dropped silently.",
+        fix: "The opcode's top three bits give the transport: 0x00 RC, 0x20 UC, 0x60 UD. Make both ends the same type.",
+    }
+    QpNotReady {
+        id: "qp.not-ready", severity: Error,
+        summary: "The queue pair is not yet in a state that takes this packet.",
+        effect: "The packet is dropped silently.",
+        fix: "Finish the handshake before sending: the receiver must have reached RTR.",
+    }
+    QpInError {
+        id: "qp.in-error", severity: Error,
+        summary: "The queue pair is in the error state.",
+        effect: "It drops everything silently until it is reset. The fault that put it there came earlier.",
+        fix: "Mend the first fault, and connect again.",
+    }
+    PkeyMismatch {
+        id: "pkey.mismatch", severity: Error,
+        summary: "The P_Key is not that of the queue pair's partition.",
+        effect: "The packet is dropped silently.",
+        fix: "Send 0xffff in BTH bytes 2 and 3.",
+    }
+    QkeyMismatch {
+        id: "qkey.mismatch", severity: Error,
+        summary: "The datagram's Q_Key is not that of the receiving queue pair.",
+        effect: "The packet is dropped silently.",
+        fix: "Send the receiver's Q_Key: 0x11111111 for perftest and pingpong, 0x01234567 for RDMA-CM, 0x80010000 for QP 1.",
+    }
+    PsnAhead {
+        id: "psn.ahead", severity: Note,
+        summary: "The PSN is ahead of the one that the responder expects.",
+        effect: "The responder sends NAK 0x60 once, with the expected PSN, and drops every request until that PSN comes. After a lost packet this is normal recovery; it is an error when the sender numbers its packets wrongly or does not go back.",
+        fix: "Start at the agreed PSN, add one per packet, and resend from the PSN in the NAK.",
+    }
+    PsnDuplicate {
+        id: "psn.duplicate", severity: Note,
+        summary: "The PSN is behind the one that the responder expects.",
+        effect: "A SEND or WRITE is acknowledged and not executed. A READ is executed again, and an atomic gets its saved result, if the responder still remembers them. After a lost answer this is normal; it is an error when the packet was never sent before.",
+        fix: "Start at the agreed PSN, and add one per packet.",
+    }
+    OpcodeReserved {
+        id: "opcode.reserved", severity: Error,
+        summary: "The opcode has no meaning.",
+        effect: "An RC responder sends NAK 0x61 and fails the queue pair. UC and UD drop the packet.",
+        fix: "Use a defined opcode, such as 0x0a for an RC WRITE Only.",
+    }
+    OpcodeSequence {
+        id: "opcode.sequence", severity: Error,
+        summary: "The packets of a message are not First, Middle..., Last, or a single Only.",
+        effect: "An RC responder sends NAK 0x61 and fails the queue pair. UC drops the message.",
+        fix: "Send Only for a message that fits one packet, and otherwise First, any Middles and Last, with nothing between them.",
+    }
+    AccessQp {
+        id: "access.qp", severity: Error,
+        summary: "The responder's queue pair does not allow the operation.",
+        effect: "rxe sends NAK 0x61 (invalid request, status 9), not 0x62, and fails the queue pair. Which NAK a ConnectX sends is not known.",
+        fix: "Set the right in qp_access_flags when the responder's queue pair goes to INIT.",
+    }
+    ReadDepth {
+        id: "read.depth", severity: Error,
+        summary: "More READs and atomics are outstanding than the responder allows.",
+        effect: "It sends NAK 0x61 and fails the queue pair.",
+        fix: "Keep the requester's max_rd_atomic at or below the responder's max_dest_rd_atomic, and that above 0.",
+    }
+    RnrNoReceive {
+        id: "rnr.no-receive", severity: Warning,
+        summary: "A SEND, or a WRITE with immediate, found no receive posted.",
+        effect: "An RC responder sends an RNR NAK, and the requester waits and tries again. UC and UD drop the message.",
+        fix: "Post receives before the peer sends.",
+    }
+    LengthPathMtu {
+        id: "length.path-mtu", severity: Error,
+        summary: "The payload does not fit the path MTU.",
+        effect: "An RC responder sends NAK 0x61 and fails the queue pair. The path MTU is not on the wire: both ends must be given the same.",
+        fix: "Fill First and Middle packets to exactly the path MTU, and put no more than that in a Last or Only.",
+    }
+    LengthPayload {
+        id: "length.payload", severity: Error,
+        summary: "The packet carries a payload that its opcode does not have.",
+        effect: "An RC responder sends NAK 0x61 and fails the queue pair.",
+        fix: "End a READ request, an atomic or an ACK with the ICRC, right after its headers. An ATOMIC WRITE has exactly eight bytes.",
+    }
+    RkeyUnknown {
+        id: "rkey.unknown", severity: Error,
+        summary: "The R_Key names no region that this queue pair may use.",
+        effect: "An RC responder sends NAK 0x62 (remote access, status 10) and fails the queue pair.",
+        fix: "Send the key that the responder announced for this connection, high byte first.",
+    }
+    AccessMr {
+        id: "access.mr", severity: Error,
+        summary: "The memory region does not allow the operation.",
+        effect: "An RC responder sends NAK 0x62 (remote access, status 10) and fails the queue pair.",
+        fix: "Register the region with the remote right, such as IBV_ACCESS_REMOTE_WRITE.",
+    }
+    VaOutOfRange {
+        id: "va.out-of-range", severity: Error,
+        summary: "The addresses are not all inside the key's region.",
+        effect: "An RC responder sends NAK 0x62 (remote access, status 10) and fails the queue pair. The whole message is checked at its first packet.",
+        fix: "Send the region's 64-bit address plus the offset, and stay inside its length.",
+    }
+    LengthPad {
+        id: "length.pad", severity: Error,
+        summary: "Payload and pad do not come to a multiple of four bytes.",
+        effect: "An RC responder sends NAK 0x61 and fails the queue pair.",
+        fix: "Add (-length) mod 4 zero bytes after the payload, and put that count in bits 5 and 4 of BTH byte 1.",
+    }
+    LengthDma {
+        id: "length.dma", severity: Error,
+        summary: "A WRITE's payload does not add up to the DMA length in its RETH.",
+        effect: "An RC responder sends NAK 0x61 and fails the queue pair.",
+        fix: "Put the length of the whole message in the RETH: payload only, of all its packets, at most 2^31.",
+    }
+    LengthReceive {
+        id: "length.receive", severity: Error,
+        summary: "The SEND is longer than the receive that was posted for it.",
+        effect: "An RC responder sends NAK 0x61 and fails the queue pair. UC and UD drop the message.",
+        fix: "Post larger receives. A UD receive needs 40 bytes more than the message.",
+    }
+    VaUnaligned {
+        id: "va.unaligned", severity: Error,
+        summary: "An atomic's address is not a multiple of 8.",
+        effect: "The responder sends NAK 0x61 and fails the queue pair.",
+        fix: "Align the 64-bit word.",
+    }
+    RkeyNotInvalidated {
+        id: "rkey.not-invalidated", severity: Error,
+        summary: "The key cannot be invalidated.",
+        effect: "The queue pair fails.",
+        fix: "Invalidate only the key of a type 2 memory window that is bound to this queue pair.",
+    }
+    LkeyInvalid {
+        id: "lkey.invalid", severity: Error,
+        summary: "A local buffer of a work request is not covered by its L_Key.",
+        effect: "The request completes with status 4 and the queue pair fails. If it was a receive, the peer gets NAK 0x63.",
+        fix: "Use the key of a region that holds the whole buffer, is in the queue pair's domain and, to receive into it, allows local write.",
+    }
+    MemoryFull {
+        id: "memory.full", severity: Error,
+        summary: "softroce's sparse memory is used up.",
+        effect: "It sends NAK 0x63 and fails the queue pair. This is a limit of softroce, and no fault of the sender.",
+        fix: "Raise --max-memory, or let the sender use fewer addresses.",
+    }
+    CqOverrun {
+        id: "cq.overrun", severity: Error,
+        summary: "A completion queue overflowed.",
+        effect: "The completion is lost, and the queue pair fails.",
+        fix: "Poll more often, or make the queue as deep as all the work that can complete into it.",
+    }
+    WindowBind {
+        id: "window.bind", severity: Error,
+        summary: "A memory window could not be bound.",
+        effect: "The request completes with status 6 and the queue pair fails.",
+        fix: "Bind to a range inside a region of the same domain that allows binding.",
+    }
+    ResponseStale {
+        id: "response.stale", severity: Note,
+        summary: "The response is for a PSN that was already acknowledged.",
+        effect: "The requester ignores it. This is normal after a retransmission.",
+        fix: "Nothing needs to change.",
+    }
+    ResponseUnasked {
+        id: "response.unasked", severity: Error,
+        summary: "The response is for a PSN that was never sent.",
+        effect: "A correct requester ignores it, and then times out. rxe believes it.",
+        fix: "Acknowledge with the PSN of the request, not with the next one or with a counter of the responder's own.",
+    }
+    ResponseMissing {
+        id: "response.missing", severity: Note,
+        summary: "A response passes over a READ or atomic response that has not come.",
+        effect: "The requester takes it as a NAK and asks again from the missing PSN.",
+        fix: "Nothing needs to change if the packet was lost on the way.",
+    }
+    ResponseOpcode {
+        id: "response.opcode", severity: Error,
+        summary: "The response is of the wrong kind for its request.",
+        effect: "The request completes with status 7 and the queue pair fails.",
+        fix: "Answer a SEND or WRITE with an Acknowledge, an atomic with an Atomic Acknowledge, and a READ with Only, or First, Middle..., Last.",
+    }
+    ResponseLength {
+        id: "response.length", severity: Error,
+        summary: "A READ response carries too much or too little data.",
+        effect: "The request completes with status 1 and the queue pair fails.",
+        fix: "Fill every response but the last to the path MTU, and give both ends the same path MTU.",
+    }
+    AethReserved {
+        id: "aeth.reserved", severity: Error,
+        summary: "The AETH's syndrome has no meaning.",
+        effect: "Some requesters ignore the packet, and rxe fails the queue pair.",
+        fix: "Send 0x1f for a plain ACK.",
+    }
+    NakInvalidRequest {
+        id: "nak.invalid-request", severity: Error,
+        summary: "The responder refused a request with NAK 0x61.",
+        effect: "The request completes with status 9, and both queue pairs fail.",
+        fix: "Check the responder's qp_access_flags, that both ends have the same path MTU, the size of the receive, and the READ depth.",
+    }
+    NakRemoteAccess {
+        id: "nak.remote-access", severity: Error,
+        summary: "The responder refused a request with NAK 0x62.",
+        effect: "The request completes with status 10, and both queue pairs fail.",
+        fix: "Check the R_Key, that the range lies inside the region, and the region's access flags.",
+    }
+    NakRemoteOperation {
+        id: "nak.remote-operation", severity: Error,
+        summary: "The responder failed a request with NAK 0x63.",
+        effect: "The request completes with status 11, and both queue pairs fail.",
+        fix: "Look at the responder's side: usually the L_Key or address of its receive is wrong.",
+    }
+    RetryExceeded {
+        id: "retry.exceeded", severity: Error,
+        summary: "A request was sent again and again and never acknowledged.",
+        effect: "It completes with status 12, and the queue pair fails.",
+        fix: "Check the peer's QPN, GID and first PSN, that its queue pair is in RTR or RTS, and that the link carries the path MTU.",
+    }
+    RnrRetryExceeded {
+        id: "rnr.retry-exceeded", severity: Error,
+        summary: "The responder had no receive posted, however often the request was repeated.",
+        effect: "It completes with status 13, and the queue pair fails.",
+        fix: "Post receives earlier, or set rnr_retry to 7, which means without limit.",
+    }
+    CmRejected {
+        id: "cm.rejected", severity: Error,
+        summary: "The connection manager refused a connection.",
+        effect: "The program gets RDMA_CM_EVENT_REJECTED, with the reason as its status.",
+        fix: "For reason 8, start the server first, and check its port and address.",
+    }
+}

@@ -1,0 +1,346 @@
+//! A broken rule with its evidence. It is `Copy`, so that the data path allocates nothing.
+
+use std::net::IpAddr;
+
+use super::{Access, OpenMessage, QpState, Rule};
+use crate::wire::{Mac, Malformed, Mtu, Nak, Opcode, Psn, Qpn, Transport};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Violation {
+    // The frame.
+    MacWrong {
+        expected: Mac,
+        actual: Mac,
+    },
+    RoceV1,
+    IpChecksum {
+        expected: u16,
+        actual: u16,
+    },
+    IpFragment,
+    IpOptions {
+        header_len: usize,
+    },
+    IpTtl,
+    IpLength {
+        room: usize,
+        actual: usize,
+    },
+    UdpLength {
+        expected: usize,
+        actual: usize,
+    },
+    /// The frame is for an IP address that this endpoint does not have.
+    NotOurAddress {
+        actual: IpAddr,
+    },
+    Icrc {
+        on_wire: u32,
+        correct: u32,
+    },
+    Malformed(Malformed),
+
+    // The way to the queue pair.
+    QpnUnknown {
+        qpn: Qpn,
+    },
+    NotInGroup {
+        group: IpAddr,
+    },
+    BthVersion {
+        actual: u8,
+    },
+    OpcodeTransport {
+        expected: Transport,
+        opcode: Opcode,
+    },
+    QpNotReady {
+        state: QpState,
+    },
+    QpInError {
+        first_fault: Option<Rule>,
+    },
+    WrongSource {
+        expected: IpAddr,
+        actual: IpAddr,
+    },
+    WrongDestination {
+        expected: IpAddr,
+        actual: IpAddr,
+    },
+    Pkey {
+        expected: u16,
+        actual: u16,
+    },
+    Qkey {
+        expected: u32,
+        actual: u32,
+    },
+
+    // A request.
+    PsnAhead {
+        expected: Psn,
+        actual: Psn,
+    },
+    PsnDuplicate {
+        expected: Psn,
+        actual: Psn,
+    },
+    /// A repeated READ or atomic that matches none that the responder remembers.
+    DuplicateUnmatched {
+        opcode: Opcode,
+        psn: Psn,
+    },
+    OpcodeReserved {
+        opcode: Opcode,
+    },
+    OpcodeSequence {
+        open: OpenMessage,
+        opcode: Opcode,
+    },
+    QpAccess {
+        needed: Access,
+        granted: Access,
+    },
+    ReadDepth {
+        depth: u32,
+    },
+    NoReceive,
+    PathMtu {
+        mtu: Option<Mtu>,
+        opcode: Opcode,
+        actual: u32,
+    },
+    PayloadLength {
+        opcode: Opcode,
+        expected: u32,
+        actual: u32,
+    },
+    MessageTooLong {
+        len: u64,
+    },
+    RkeyUnknown {
+        rkey: u32,
+    },
+    RkeyForeign {
+        rkey: u32,
+    },
+    RegionAccess {
+        rkey: u32,
+        needed: Access,
+        granted: Access,
+    },
+    OutOfRange {
+        va: u64,
+        len: u32,
+        start: u64,
+        region_len: Option<u64>,
+    },
+    Pad {
+        payload_len: u32,
+        pad: u8,
+    },
+    DmaLength {
+        opcode: Opcode,
+        remaining: u32,
+        actual: u32,
+    },
+    ReceiveTooSmall {
+        capacity: u64,
+        needed: u64,
+    },
+    Unaligned {
+        va: u64,
+    },
+    CannotInvalidate {
+        key: u32,
+    },
+
+    // The local side.
+    LocalKeyUnknown {
+        lkey: u32,
+    },
+    LocalAccess {
+        lkey: u32,
+        granted: Access,
+    },
+    LocalOutOfRange {
+        address: u64,
+        len: u32,
+        start: u64,
+        region_len: u64,
+    },
+    MemoryFull {
+        limit: u64,
+    },
+    CqOverrun {
+        capacity: usize,
+    },
+    CannotBind {
+        why: &'static str,
+    },
+
+    // A response, or the lack of one.
+    /// For a PSN that is already acknowledged.
+    ResponseStale {
+        oldest: Psn,
+        actual: Psn,
+    },
+    /// For a PSN that was never sent.
+    ResponseUnasked {
+        next: Psn,
+        actual: Psn,
+    },
+    /// It passes over a READ or atomic response that has not come.
+    ResponseSkips {
+        missing: Psn,
+        actual: Psn,
+    },
+    ResponseOpcode {
+        psn: Psn,
+        opcode: Opcode,
+    },
+    ResponseLength {
+        psn: Psn,
+        expected: u32,
+        actual: u32,
+    },
+    SyndromeReserved {
+        syndrome: u8,
+    },
+    Naked {
+        nak: Nak,
+        psn: Psn,
+    },
+    RetriesSpent {
+        psn: Psn,
+        retries: u8,
+        peer_answered: bool,
+    },
+    RnrRetriesSpent {
+        psn: Psn,
+        retries: u8,
+    },
+}
+
+/// What an RC responder does with a request that breaks a rule.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Refusal {
+    Silence,
+    /// It answers as it did before, and does not execute.
+    Repeat,
+    /// Once per gap.
+    SequenceNak,
+    RnrNak,
+    /// The queue pair goes to the error state.
+    Fatal(Nak),
+}
+
+impl Violation {
+    pub fn rule(&self) -> Rule {
+        use Violation::*;
+        match self {
+            MacWrong { .. } => Rule::MacWrong,
+            RoceV1 => Rule::GidRoceV1,
+            IpChecksum { .. } => Rule::IpChecksum,
+            IpFragment => Rule::IpFragment,
+            IpOptions { .. } => Rule::IpOptions,
+            IpTtl => Rule::IpTtl,
+            IpLength { .. } => Rule::LengthIp,
+            UdpLength { .. } => Rule::LengthUdp,
+            Icrc { .. } => Rule::IcrcMismatch,
+            Malformed(_) => Rule::LengthHeaders,
+            QpnUnknown { .. } | NotInGroup { .. } => Rule::QpnUnknown,
+            BthVersion { .. } => Rule::BthVersion,
+            OpcodeTransport { .. } => Rule::OpcodeTransport,
+            QpNotReady { .. } => Rule::QpNotReady,
+            QpInError { .. } => Rule::QpInError,
+            NotOurAddress { .. } | WrongSource { .. } | WrongDestination { .. } => {
+                Rule::GidMismatch
+            }
+            Pkey { .. } => Rule::PkeyMismatch,
+            Qkey { .. } => Rule::QkeyMismatch,
+            PsnAhead { .. } => Rule::PsnAhead,
+            PsnDuplicate { .. } | DuplicateUnmatched { .. } => Rule::PsnDuplicate,
+            OpcodeReserved { .. } => Rule::OpcodeReserved,
+            OpcodeSequence { .. } => Rule::OpcodeSequence,
+            QpAccess { .. } => Rule::AccessQp,
+            ReadDepth { .. } => Rule::ReadDepth,
+            NoReceive => Rule::RnrNoReceive,
+            PathMtu { .. } => Rule::LengthPathMtu,
+            PayloadLength { .. } => Rule::LengthPayload,
+            MessageTooLong { .. } | DmaLength { .. } => Rule::LengthDma,
+            RkeyUnknown { .. } | RkeyForeign { .. } => Rule::RkeyUnknown,
+            RegionAccess { .. } => Rule::AccessMr,
+            OutOfRange { .. } => Rule::VaOutOfRange,
+            Pad { .. } => Rule::LengthPad,
+            ReceiveTooSmall { .. } => Rule::LengthReceive,
+            Unaligned { .. } => Rule::VaUnaligned,
+            CannotInvalidate { .. } => Rule::RkeyNotInvalidated,
+            LocalKeyUnknown { .. } | LocalAccess { .. } | LocalOutOfRange { .. } => {
+                Rule::LkeyInvalid
+            }
+            MemoryFull { .. } => Rule::MemoryFull,
+            CqOverrun { .. } => Rule::CqOverrun,
+            CannotBind { .. } => Rule::WindowBind,
+            ResponseStale { .. } => Rule::ResponseStale,
+            ResponseUnasked { .. } => Rule::ResponseUnasked,
+            ResponseSkips { .. } => Rule::ResponseMissing,
+            ResponseOpcode { .. } => Rule::ResponseOpcode,
+            ResponseLength { .. } => Rule::ResponseLength,
+            SyndromeReserved { .. } => Rule::AethReserved,
+            Naked {
+                nak: Nak::Sequence, ..
+            } => Rule::PsnAhead,
+            Naked {
+                nak: Nak::InvalidRequest,
+                ..
+            } => Rule::NakInvalidRequest,
+            Naked {
+                nak: Nak::RemoteAccess,
+                ..
+            } => Rule::NakRemoteAccess,
+            Naked {
+                nak: Nak::RemoteOperation,
+                ..
+            } => Rule::NakRemoteOperation,
+            RetriesSpent { .. } => Rule::RetryExceeded,
+            RnrRetriesSpent { .. } => Rule::RnrRetryExceeded,
+        }
+    }
+
+    pub fn refusal(&self) -> Refusal {
+        use Violation::*;
+        match self {
+            PsnAhead { .. } => Refusal::SequenceNak,
+            PsnDuplicate { .. } => Refusal::Repeat,
+            NoReceive => Refusal::RnrNak,
+            OpcodeReserved { .. }
+            | OpcodeSequence { .. }
+            | QpAccess { .. }
+            | ReadDepth { .. }
+            | PathMtu { .. }
+            | PayloadLength { .. }
+            | MessageTooLong { .. }
+            | Pad { .. }
+            | DmaLength { .. }
+            | ReceiveTooSmall { .. }
+            | Unaligned { .. }
+            | CannotInvalidate { .. } => Refusal::Fatal(Nak::InvalidRequest),
+            RkeyUnknown { .. } | RkeyForeign { .. } | RegionAccess { .. } | OutOfRange { .. } => {
+                Refusal::Fatal(Nak::RemoteAccess)
+            }
+            LocalKeyUnknown { .. }
+            | LocalAccess { .. }
+            | LocalOutOfRange { .. }
+            | MemoryFull { .. } => Refusal::Fatal(Nak::RemoteOperation),
+            _ => Refusal::Silence,
+        }
+    }
+}
+
+impl From<Malformed> for Violation {
+    fn from(malformed: Malformed) -> Violation {
+        Violation::Malformed(malformed)
+    }
+}
