@@ -8,6 +8,7 @@ pub mod delivery;
 mod facts;
 pub mod framing;
 pub mod request;
+pub mod response;
 mod status;
 mod violation;
 mod wording;
@@ -16,6 +17,7 @@ pub use catalogue::{Cause, Rule, Severity};
 pub use facts::{Access, Facts, Key, OpenMessage, QpState, ReadLoad, Receive};
 pub use status::Status;
 pub use violation::{Refusal, Violation};
+pub use wording::Evidence;
 
 use crate::wire::Packet;
 
