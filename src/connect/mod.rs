@@ -1,1 +1,3 @@
 //! How two ends learn each other's numbers. No I/O.
+
+pub mod spec;

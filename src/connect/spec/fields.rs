@@ -1,0 +1,166 @@
+//! `name=value` lists and the values in them.
+
+use std::net::IpAddr;
+
+use crate::rules::Access;
+use crate::wire::{Mtu, Psn, Qpn, Transport};
+
+/// Values by name. Every name is a known one, and none stands twice.
+pub(super) struct Fields(Vec<(&'static str, String)>);
+
+impl Fields {
+    pub fn new<'a>(
+        pairs: impl IntoIterator<Item = (&'a str, String)>,
+        known: &[&'static str],
+    ) -> Result<Fields, String> {
+        let mut fields = Vec::new();
+        for (name, value) in pairs {
+            let plain = name.trim().to_lowercase().replace('_', "-");
+            let Some(name) = known.iter().copied().find(|known| *known == plain) else {
+                return Err(format!(
+                    "unknown field '{}'; the fields are {}",
+                    name.trim(),
+                    known.join(", ")
+                ));
+            };
+            if fields.iter().any(|(earlier, _)| *earlier == name) {
+                return Err(format!("{name} is given twice"));
+            }
+            fields.push((name, value.trim().to_owned()));
+        }
+        Ok(Fields(fields))
+    }
+
+    pub fn from_option(text: &str, known: &[&'static str]) -> Result<Fields, String> {
+        let pairs = text
+            .split(',')
+            .filter(|pair| !pair.trim().is_empty())
+            .map(|pair| {
+                let (name, value) = pair
+                    .split_once('=')
+                    .ok_or_else(|| format!("'{}' is not name=value", pair.trim()))?;
+                Ok((name, value.to_owned()))
+            });
+        Fields::new(pairs.collect::<Result<Vec<_>, String>>()?, known)
+    }
+
+    pub fn optional<T>(
+        &self,
+        name: &str,
+        parse: impl Fn(&str) -> Result<T, String>,
+    ) -> Result<Option<T>, String> {
+        let value = self
+            .0
+            .iter()
+            .find(|(given, _)| *given == name)
+            .map(|(_, value)| value);
+        value
+            .map(|value| parse(value).map_err(|why| format!("{name}={value}: {why}")))
+            .transpose()
+    }
+
+    pub fn required<T>(
+        &self,
+        name: &str,
+        parse: impl Fn(&str) -> Result<T, String>,
+    ) -> Result<T, String> {
+        self.optional(name, parse)?
+            .ok_or_else(|| format!("{name} is missing"))
+    }
+}
+
+fn parse_scaled<T: TryFrom<u64> + Into<u64>>(
+    digits: &str,
+    shift: u32,
+    max: T,
+) -> Result<T, String> {
+    let plain = digits.trim().to_lowercase().replace('_', "");
+    let (digits, radix) = plain
+        .strip_prefix("0x")
+        .map_or((plain.as_str(), 10), |hex| (hex, 16));
+    if digits.is_empty() || !digits.chars().all(|digit| digit.is_digit(radix)) {
+        return Err("not a number; write it in decimal, or in hex after 0x".to_owned());
+    }
+    let max = max.into();
+    u64::from_str_radix(digits, radix)
+        .ok()
+        .and_then(|value| value.checked_mul(1 << shift))
+        .filter(|value| *value <= max)
+        .and_then(|value| T::try_from(value).ok())
+        .ok_or_else(|| {
+            if max < 256 {
+                format!("at most {max}")
+            } else {
+                format!("at most {max:#x}")
+            }
+        })
+}
+
+/// Decimal, or hex after `0x`.
+pub fn parse_number<T: TryFrom<u64> + Into<u64>>(text: &str, max: T) -> Result<T, String> {
+    parse_scaled(text, 0, max)
+}
+
+/// A number that may end in K, M or G, which are powers of 1024.
+pub fn parse_size<T: TryFrom<u64> + Into<u64>>(text: &str, max: T) -> Result<T, String> {
+    let text = text.trim().to_lowercase();
+    let scaled = [("k", 10), ("m", 20), ("g", 30)]
+        .into_iter()
+        .find_map(|(unit, shift)| {
+            let digits = ["", "b", "ib"]
+                .into_iter()
+                .find_map(|tail| text.strip_suffix(tail)?.strip_suffix(unit))?;
+            Some((digits, shift))
+        });
+    let (digits, shift) = scaled.unwrap_or((&text, 0));
+    parse_scaled(digits, shift, max)
+}
+
+pub fn parse_qpn(text: &str) -> Result<Qpn, String> {
+    let qpn = Qpn::new(parse_number(text, Qpn::MAX)?);
+    let reserved = "0 is invalid, 1 is the connection manager's and 0xffffff means multicast";
+    if qpn.is_ordinary() {
+        Ok(qpn)
+    } else {
+        Err(reserved.to_owned())
+    }
+}
+
+pub fn parse_psn(text: &str) -> Result<Psn, String> {
+    parse_number(text, Psn::MAX).map(Psn::new)
+}
+
+pub fn parse_mtu(text: &str) -> Result<Mtu, String> {
+    let bytes = parse_size(text, u64::MAX).ok();
+    bytes
+        .and_then(Mtu::from_bytes)
+        .ok_or_else(|| "a path MTU is 256, 512, 1024, 2048 or 4096".to_owned())
+}
+
+/// An IP address, or a GID that holds one.
+pub fn parse_address(text: &str) -> Result<IpAddr, String> {
+    text.trim()
+        .parse()
+        .map(|ip: IpAddr| ip.to_canonical())
+        .map_err(|_| "not an IPv4 or IPv6 address".to_owned())
+}
+
+pub(super) fn parse_transport(text: &str) -> Result<Transport, String> {
+    [Transport::Rc, Transport::Uc, Transport::Ud]
+        .into_iter()
+        .find(|transport| transport.to_string().eq_ignore_ascii_case(text))
+        .ok_or_else(|| "the types are rc, uc and ud".to_owned())
+}
+
+pub(super) fn parse_access(text: &str) -> Result<Access, String> {
+    if text.eq_ignore_ascii_case("none") {
+        return Ok(Access::empty());
+    }
+    let right = |letter: char| match letter.to_ascii_lowercase() {
+        'r' => Ok(Access::REMOTE_READ),
+        'w' => Ok(Access::REMOTE_WRITE),
+        'a' => Ok(Access::REMOTE_ATOMIC),
+        _ => Err("the letters are r (read), w (write) and a (atomic)".to_owned()),
+    };
+    text.chars().map(right).collect()
+}

@@ -1,0 +1,196 @@
+//! Numbers that the user states: `--qp`, `--mr` and the configuration file.
+
+mod config;
+mod fields;
+#[cfg(test)]
+mod tests;
+
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+pub use config::Declared;
+use fields::Fields;
+pub use fields::{parse_address, parse_mtu, parse_number, parse_psn, parse_qpn, parse_size};
+
+use crate::rules::Access;
+use crate::wire::{MAX_MESSAGE, Mtu, Psn, Qpn, RnrTimer, Transport};
+
+/// One queue pair of the responder.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct QpSpec {
+    pub qpn: Qpn,
+    pub peer_qpn: Qpn,
+    /// The first PSN expected from the peer.
+    pub psn: Psn,
+    /// Without it, the first sender becomes the peer.
+    pub peer: Option<IpAddr>,
+    pub transport: Transport,
+    /// Without it, a responder takes [`Self::DEFAULT_MTU`] and a checker infers it.
+    pub mtu: Option<Mtu>,
+    /// How many receives are ever posted. Without it, they never run out.
+    pub receives: Option<u64>,
+    /// Without it, any message fits.
+    pub receive_len: Option<u32>,
+    pub access: Access,
+    pub send_psn: Option<Psn>,
+    pub qkey: u32,
+    pub read_depth: u8,
+    pub rnr_timer: RnrTimer,
+}
+
+impl QpSpec {
+    pub const DEFAULT_MTU: Mtu = Mtu::Mtu1024;
+    /// That of perftest and the pingpong programs.
+    pub const DEFAULT_QKEY: u32 = 0x1111_1111;
+    /// A ConnectX-6 allows no more.
+    pub const DEFAULT_READ_DEPTH: u8 = 16;
+
+    /// An RC queue pair that allows everything.
+    pub fn new(qpn: Qpn, peer_qpn: Qpn, psn: Psn) -> QpSpec {
+        QpSpec {
+            qpn,
+            peer_qpn,
+            psn,
+            peer: None,
+            transport: Transport::Rc,
+            mtu: None,
+            receives: None,
+            receive_len: None,
+            access: Access::REMOTE,
+            send_psn: None,
+            qkey: Self::DEFAULT_QKEY,
+            read_depth: Self::DEFAULT_READ_DEPTH,
+            rnr_timer: RnrTimer::USUAL,
+        }
+    }
+
+    const KEYS: &[&str] = &[
+        "qpn",
+        "peer-qpn",
+        "psn",
+        "peer",
+        "type",
+        "mtu",
+        "recv",
+        "access",
+        "recv-len",
+        "send-psn",
+        "qkey",
+        "read-depth",
+        "rnr-timer",
+    ];
+
+    fn from_fields(fields: &Fields) -> Result<QpSpec, String> {
+        let transport = fields
+            .optional("type", fields::parse_transport)?
+            .unwrap_or(Transport::Rc);
+        let qpn = fields.required("qpn", parse_qpn)?;
+        let defaults = match transport {
+            // A datagram queue pair has no one peer and checks no PSN.
+            Transport::Ud => QpSpec::new(
+                qpn,
+                fields.optional("peer-qpn", parse_qpn)?.unwrap_or_default(),
+                fields.optional("psn", parse_psn)?.unwrap_or_default(),
+            ),
+            _ => QpSpec::new(
+                qpn,
+                fields.required("peer-qpn", parse_qpn)?,
+                fields.required("psn", parse_psn)?,
+            ),
+        };
+        let timer = |text: &str| parse_number(text, 31).map(RnrTimer::new);
+        Ok(QpSpec {
+            transport,
+            peer: fields.optional("peer", parse_address)?,
+            mtu: fields.optional("mtu", parse_mtu)?,
+            receives: fields.optional("recv", |text| parse_size(text, u64::MAX))?,
+            receive_len: fields
+                .optional("recv-len", |text| parse_size(text, MAX_MESSAGE as u32))?,
+            access: fields
+                .optional("access", fields::parse_access)?
+                .unwrap_or(defaults.access),
+            send_psn: fields.optional("send-psn", parse_psn)?,
+            qkey: fields
+                .optional("qkey", |text| parse_number(text, u32::MAX))?
+                .unwrap_or(defaults.qkey),
+            read_depth: fields
+                .optional("read-depth", |text| parse_number(text, u8::MAX))?
+                .unwrap_or(defaults.read_depth),
+            rnr_timer: fields
+                .optional("rnr-timer", timer)?
+                .unwrap_or(defaults.rnr_timer),
+            ..defaults
+        })
+    }
+}
+
+impl FromStr for QpSpec {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<QpSpec, String> {
+        QpSpec::from_fields(&Fields::from_option(text, Self::KEYS)?)
+    }
+}
+
+/// One memory region of the responder.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RegionSpec {
+    pub va: u64,
+    pub len: u64,
+    pub rkey: u32,
+    pub access: Access,
+    /// The region starts with this file's bytes.
+    pub load: Option<PathBuf>,
+    /// The region is written here at the end.
+    pub dump: Option<PathBuf>,
+}
+
+impl RegionSpec {
+    const KEYS: &[&str] = &["va", "len", "rkey", "access", "load", "dump"];
+
+    /// A region that allows everything.
+    pub fn new(va: u64, len: u64, rkey: u32) -> RegionSpec {
+        RegionSpec {
+            va,
+            len,
+            rkey,
+            access: Access::REMOTE,
+            load: None,
+            dump: None,
+        }
+    }
+
+    fn from_fields(fields: &Fields) -> Result<RegionSpec, String> {
+        let path = |text: &str| Ok(PathBuf::from(text));
+        let region = RegionSpec {
+            va: fields.required("va", |text| parse_size(text, u64::MAX))?,
+            len: fields.required("len", |text| parse_size(text, u64::MAX))?,
+            rkey: fields.required("rkey", |text| parse_number(text, u32::MAX))?,
+            access: fields
+                .optional("access", fields::parse_access)?
+                .unwrap_or(Access::REMOTE),
+            load: fields.optional("load", path)?,
+            dump: fields.optional("dump", path)?,
+        };
+        match region
+            .len
+            .checked_sub(1)
+            .map(|last| region.va.checked_add(last))
+        {
+            None => Err("len=0: a region holds at least one byte".to_owned()),
+            Some(None) => {
+                Err("va and len reach past the end of the 64-bit address space".to_owned())
+            }
+            Some(Some(_)) => Ok(region),
+        }
+    }
+}
+
+impl FromStr for RegionSpec {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<RegionSpec, String> {
+        RegionSpec::from_fields(&Fields::from_option(text, Self::KEYS)?)
+    }
+}
