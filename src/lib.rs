@@ -25,5 +25,8 @@ mod report;
 
 mod cli;
 
+#[doc(hidden)]
+pub mod unstable;
+
 #[cfg(test)]
 mod testing;

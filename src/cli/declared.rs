@@ -1,0 +1,45 @@
+//! `--qp`, `--mr` and `--config`.
+
+use std::path::PathBuf;
+
+use super::exit::Failure;
+use crate::connect::spec::{Declared, QpSpec, RegionSpec};
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "The responder's numbers")]
+pub struct DeclaredArgs {
+    /// A queue pair: qpn=0x11,peer-qpn=0x22,psn=0x100
+    ///
+    /// psn is the first PSN expected from the peer. Optional fields: peer=IP, type=rc|uc|ud,
+    /// mtu=1024, recv=N, access=rwa, recv-len=SIZE, send-psn=N, qkey=N, read-depth=16,
+    /// rnr-timer=12.
+    #[arg(long, value_name = "SPEC")]
+    qp: Vec<QpSpec>,
+
+    /// A memory region: va=0x10000,len=64K,rkey=0x1234
+    ///
+    /// Optional fields: access=rwa (read, write, atomic), load=FILE, dump=FILE.
+    #[arg(long, value_name = "SPEC")]
+    mr: Vec<RegionSpec>,
+
+    /// A TOML file of `qp` and `mr` tables with the same fields
+    #[arg(long, value_name = "FILE")]
+    config: Option<PathBuf>,
+}
+
+impl DeclaredArgs {
+    pub fn load(self) -> Result<Declared, Failure> {
+        let mut declared = Declared {
+            qps: self.qp,
+            regions: self.mr,
+        };
+        if let Some(path) = self.config {
+            let in_file = |why: String| format!("--config {}: {why}", path.display());
+            let text =
+                std::fs::read_to_string(&path).map_err(|error| in_file(error.to_string()))?;
+            declared.read_toml(&text).map_err(in_file)?;
+        }
+        declared.validate()?;
+        Ok(declared)
+    }
+}

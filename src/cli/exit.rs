@@ -1,0 +1,68 @@
+//! Exit codes, and how a command that cannot go on says so.
+
+use std::fmt::Display;
+use std::process::ExitCode;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Exit {
+    Clean = 0,
+    /// Errors or differences were found.
+    Faults = 1,
+    /// Bad usage, or input that cannot be read.
+    Unusable = 2,
+    /// No RoCE packet, and nothing else to report.
+    NoRoce = 3,
+}
+
+impl From<Exit> for ExitCode {
+    fn from(exit: Exit) -> ExitCode {
+        ExitCode::from(exit as u8)
+    }
+}
+
+/// Why a command could not do its job. Anything printable becomes one through `?`.
+#[derive(Debug)]
+pub struct Failure(String);
+
+impl<E: Display> From<E> for Failure {
+    fn from(error: E) -> Failure {
+        Failure(error.to_string())
+    }
+}
+
+pub type Outcome = Result<Exit, Failure>;
+
+/// Parses the arguments and runs the command. Bad usage gets one line.
+pub fn run<Arguments: clap::Parser>(command: impl FnOnce(Arguments) -> Outcome) -> ExitCode {
+    let outcome = match Arguments::try_parse() {
+        Ok(arguments) => command(arguments),
+        Err(error) if is_help(&error) => error.exit(),
+        Err(error) => Err(one_line(&error)),
+    };
+    let exit = outcome.unwrap_or_else(|Failure(message)| {
+        anstream::eprintln!("error: {message}");
+        Exit::Unusable
+    });
+    exit.into()
+}
+
+fn is_help(error: &clap::Error) -> bool {
+    use clap::error::ErrorKind::*;
+    matches!(
+        error.kind(),
+        DisplayHelp | DisplayVersion | DisplayHelpOnMissingArgumentOrSubcommand
+    )
+}
+
+fn one_line(error: &clap::Error) -> Failure {
+    let text = error.to_string();
+    let lines = text
+        .trim_start_matches("error: ")
+        .lines()
+        .map(str::trim)
+        .filter(|line| !line.is_empty());
+    let lines: Vec<_> = lines
+        .take_while(|line| !line.starts_with("Usage:") && !line.starts_with("For more"))
+        .collect();
+    Failure(lines.join(" ").replace(" tip: ", "; "))
+}

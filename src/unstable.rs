@@ -1,0 +1,3 @@
+//! What the project's own programs, tools and benchmarks need. It may change in any release.
+
+pub use crate::cli::softroce;
