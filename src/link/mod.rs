@@ -1,21 +1,29 @@
 //! Whole Ethernet frames in and out, and what the host knows of its interfaces.
 
 mod batch;
+mod checks;
 mod interface;
 mod memory;
 mod netlink;
 mod packet;
 mod problem;
+mod route;
+mod stack;
 mod sys;
 mod tap;
+mod tcp;
 mod watch;
 
 pub use batch::Batch;
+pub use checks::{ErrorCounters, Intent, SYSFS, check, check_mtu};
 pub use interface::{Interface, LinkState};
 pub use memory::MemoryLink;
 pub use packet::{PacketLink, PacketOptions};
 pub use problem::Problem;
+pub use route::{Membership, NextHop, next_hop};
+pub use stack::{OwnStack, own_mac};
 pub use tap::TapLink;
+pub use tcp::{Client, ClientId, KernelTcp, TcpServer};
 
 use crate::wire::{Mac, Vlan};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};

@@ -1,6 +1,7 @@
 //! What can be wrong with the host's set-up, each with its remedy.
 
 use std::io;
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 /// `Display` is the message; [`Problem::fix`] is what to do about it. No command in a fix is ever run.
@@ -48,6 +49,23 @@ pub enum Problem {
         counter: &'static str,
         count: u64,
         advice: &'static str,
+    },
+    #[error("{address} cannot be the endpoint's own address: {reason}")]
+    BadOwnAddress {
+        address: String,
+        reason: &'static str,
+    },
+    #[error("cannot listen for TCP on {place}: {cause}")]
+    CannotListen { place: String, cause: io::Error },
+    #[error("there is no route to {destination} through {interface}")]
+    NoRoute {
+        interface: String,
+        destination: IpAddr,
+    },
+    #[error("neighbour {neighbour} did not answer on {interface}")]
+    NeighbourSilent {
+        interface: String,
+        neighbour: IpAddr,
     },
     #[error("cannot {action} {subject}: {cause}")]
     System {
@@ -98,7 +116,26 @@ impl Problem {
                  names it, and one with no process is the rdma_rxe module"
             ),
             Self::NicDiscards { advice, .. } => (*advice).into(),
-            Self::System { .. } => return None,
+            Self::CannotListen { cause, .. } if cause.kind() == io::ErrorKind::AddrInUse => {
+                "stop the server that is there (`sudo ss -tlpn` names it), or use --listen".into()
+            }
+            Self::NoRoute {
+                interface,
+                destination,
+            } => format!(
+                "check that {interface} is up with an address in the peer's subnet, or: \
+                 sudo ip route add {destination} dev {interface}"
+            ),
+            Self::NeighbourSilent {
+                interface,
+                neighbour,
+            } => format!(
+                "check the address, the cable and the VLAN; for hardware without ARP or ND: \
+                 sudo ip neigh replace {neighbour} lladdr MAC dev {interface}"
+            ),
+            Self::BadOwnAddress { .. } | Self::CannotListen { .. } | Self::System { .. } => {
+                return None;
+            }
         })
     }
 
