@@ -117,35 +117,28 @@ impl Link for MemoryLink {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use rustix::event::{PollFd, PollFlags, Timespec, poll};
+    use crate::link::testbed::{batch_of, is_readable};
 
     fn pair(capacity: usize) -> (MemoryLink, MemoryLink) {
         MemoryLink::pair([Mac([2; 6]), Mac([6; 6])], 1500, capacity).unwrap()
     }
 
     fn numbered(count: u8) -> Batch {
-        let mut batch = Batch::new();
-        (0..count).for_each(|number| batch.push(&[number; 60]));
-        batch
-    }
-
-    fn readable(link: &MemoryLink) -> bool {
-        let mut fds = [PollFd::from_borrowed_fd(link.fd(), PollFlags::IN)];
-        poll(&mut fds, Some(&Timespec::default())).unwrap() == 1
+        batch_of((0..count).map(|number| [number; 60]))
     }
 
     #[test]
     fn it_is_readable_until_the_last_frame_is_taken() {
         let (mut near, mut far) = pair(8);
-        assert!(!readable(&far));
+        assert!(!is_readable(far.fd()));
         assert_eq!(near.send(&numbered(3)).unwrap(), 3);
         let mut seen = Vec::new();
         for expected in [2, 1] {
-            assert!(readable(&far));
+            assert!(is_readable(far.fd()));
             let count = far.receive(2, &mut |got| seen.push(got.frame[0]));
             assert_eq!(count.unwrap(), expected);
         }
-        assert!(!readable(&far));
+        assert!(!is_readable(far.fd()));
         assert_eq!(seen, [0, 1, 2]);
     }
 

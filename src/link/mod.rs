@@ -12,6 +12,10 @@ mod stack;
 mod sys;
 mod tap;
 mod tcp;
+#[cfg(test)]
+pub mod testbed;
+#[cfg(test)]
+mod tests;
 mod watch;
 
 pub use batch::Batch;

@@ -47,11 +47,33 @@ pub(super) fn connection_gone() -> io::Error {
 }
 
 #[derive(Debug)]
+struct Connection {
+    id: ClientId,
+    stream: TcpStream,
+    interest: EventFlags,
+}
+
+impl Connection {
+    fn wake_on(&mut self, ready: &OwnedFd, event: EventFlags, wanted: bool) -> io::Result<()> {
+        if self.interest.contains(event) != wanted {
+            self.interest.toggle(event);
+            epoll::modify(ready, &self.stream, NO_DATA, self.interest)?;
+        }
+        Ok(())
+    }
+}
+
+fn find(clients: &mut [Connection], id: ClientId) -> io::Result<&mut Connection> {
+    let found = clients.iter_mut().find(|known| known.id == id);
+    found.ok_or_else(connection_gone)
+}
+
+#[derive(Debug)]
 pub struct KernelTcp {
     listener: TcpListener,
     interface: Option<String>,
     /// Oldest first.
-    clients: Vec<(ClientId, TcpStream)>,
+    clients: Vec<Connection>,
     accepted: u64,
     ready: OwnedFd,
 }
@@ -109,11 +131,6 @@ impl KernelTcp {
         Ok(())
     }
 
-    fn stream(&self, client: ClientId) -> io::Result<&TcpStream> {
-        let found = self.clients.iter().find(|(id, _)| *id == client);
-        found.map(|(_, stream)| stream).ok_or_else(connection_gone)
-    }
-
     fn admit(&mut self, stream: TcpStream, peer: SocketAddr) -> io::Result<Client> {
         stream.set_nonblocking(true)?;
         stream.set_nodelay(true)?;
@@ -127,7 +144,11 @@ impl KernelTcp {
         if self.clients.len() == MAX_CLIENTS {
             self.clients.remove(0);
         }
-        self.clients.push((client.id, stream));
+        self.clients.push(Connection {
+            id: client.id,
+            stream,
+            interest: EventFlags::IN,
+        });
         Ok(client)
     }
 }
@@ -173,31 +194,29 @@ impl TcpServer for KernelTcp {
     }
 
     fn read(&mut self, client: ClientId, buffer: &mut [u8]) -> io::Result<usize> {
-        let mut stream = self.stream(client)?;
-        let len = stream.read(buffer)?;
+        let connection = find(&mut self.clients, client)?;
+        let len = connection.stream.read(buffer)?;
         if len == 0 && !buffer.is_empty() {
             // The end of a stream is readable for ever, and the caller knows of it now.
-            epoll::modify(&self.ready, stream, NO_DATA, EventFlags::empty())?;
+            connection.wake_on(&self.ready, EventFlags::IN, false)?;
         }
         Ok(len)
     }
 
     fn write(&mut self, client: ClientId, bytes: &[u8]) -> io::Result<usize> {
-        let mut stream = self.stream(client)?;
-        let written = stream.write(bytes);
-        let mut interest = EventFlags::IN;
+        let connection = find(&mut self.clients, client)?;
+        let written = connection.stream.write(bytes);
         let all_went = matches!(written, Ok(len) if len == bytes.len());
-        interest.set(EventFlags::OUT, !all_went);
-        epoll::modify(&self.ready, stream, NO_DATA, interest)?;
+        connection.wake_on(&self.ready, EventFlags::OUT, !all_went)?;
         written
     }
 
     fn close(&mut self, client: ClientId) {
         // Closing with unread data sends a reset, which may overtake what was written.
-        if let Ok(stream) = self.stream(client) {
-            let _ = io::copy(&mut stream.take(1 << 20), &mut io::sink());
+        if let Ok(connection) = find(&mut self.clients, client) {
+            let _ = io::copy(&mut (&connection.stream).take(1 << 20), &mut io::sink());
         }
-        self.clients.retain(|(id, _)| *id != client);
+        self.clients.retain(|known| known.id != client);
     }
 
     fn fd(&self) -> Option<BorrowedFd<'_>> {

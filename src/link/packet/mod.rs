@@ -4,6 +4,8 @@ mod coalesced;
 mod filter;
 mod port;
 mod ring;
+#[cfg(test)]
+mod tests;
 
 use super::watch::Watch;
 use super::{Batch, Filter, Interface, Link, LinkEvent, Problem, Received};
