@@ -72,8 +72,8 @@ pub trait Link: Send + fmt::Debug {
         0
     }
 
-    /// The next change of the link. It may cost system calls, so call it when `receive` found
-    /// nothing (or `fd` stays readable), and now and then under load.
+    /// The next change of the link; call it until it gives `None`. It may cost system calls, so do
+    /// that when `fd` was readable and `receive` found nothing, and now and then under load.
     fn poll_event(&mut self) -> io::Result<Option<LinkEvent>> {
         Ok(None)
     }

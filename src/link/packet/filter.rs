@@ -6,7 +6,7 @@ use crate::link::Filter;
 use crate::wire::{ROCE_PORT, ROCE_V1_ETHERTYPE, Vlan};
 use libc::{BPF_ABS, BPF_ADD, BPF_ALU, BPF_AND, BPF_B, BPF_H, BPF_IMM, BPF_IND, BPF_JEQ};
 use libc::{BPF_JGE, BPF_JMP, BPF_JSET, BPF_LD, BPF_LDX, BPF_LEN, BPF_LSH, BPF_MISC, BPF_RET};
-use libc::{BPF_TAX, BPF_W, BPF_X, sock_filter};
+use libc::{BPF_SUB, BPF_TAX, BPF_W, BPF_X, sock_filter};
 
 const ETHER_TYPE: u32 = 12;
 const IP: u32 = 14;
@@ -176,6 +176,12 @@ fn ipv6(code: &mut Assembler, related: bool) {
 fn udp(code: &mut Assembler, related: bool, port: u16) {
     code.label(Label::Udp);
     code.advance();
+    if related {
+        // A frame that ends before its ports is worth a look too.
+        code.op(BPF_LD | BPF_W | BPF_LEN, 0);
+        code.op(BPF_ALU | BPF_SUB, IP + 4);
+        code.branch(BPF_JGE | BPF_X, 0, Label::Next, Label::Accept);
+    }
     code.load(BPF_H, IP + 2);
     code.if_any(&[port], Label::Accept);
     if related {

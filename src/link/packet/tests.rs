@@ -95,6 +95,7 @@ fn each_filter_takes_in_the_one_before() {
                 later_fragment,
                 v4(14, &[0x40]),
                 numbered(0)[..30].to_vec(),
+                v6(17)[..64].to_vec(),
             ])
             .chain([v4(23, &[1]), v4(23, &[6]), v6(6), v6(58), v6(0)]);
         let others = ports(53, 53).chain([v4(12, &[0x88, 0xcc]), v4(23, &[47]), v6(47)]);
@@ -241,6 +242,8 @@ fn it_survives_a_link_that_drops_and_an_interface_that_is_recreated() {
             ip(&format!("link set {side} up"));
             assert_eq!(events_through(&mut far, Up), [Up]);
             events_through(&mut near, Up);
+            send_all(&mut near, [numbered(0)]);
+            receive_through(&mut far, &numbered(0));
         }
         ip("link del far");
         assert_eq!(
