@@ -5,7 +5,8 @@ use std::collections::VecDeque;
 
 use bytes::{Buf, BytesMut};
 
-use super::perftest::{Negotiation, Report, Version, parse_mtu};
+use super::options::Negotiation;
+use super::perftest::{Report, Version, parse_mtu};
 use super::record::{BinaryForm, QpRecord, TextForm};
 use super::{Carrier, Error, Flaw, Side};
 use crate::wire::Mtu;
@@ -32,19 +33,19 @@ pub enum Message {
 }
 
 impl Message {
-    pub const fn name(&self) -> &'static str {
+    pub const fn kind(&self) -> Kind {
         match self {
             Message::Version(_) => Kind::Version,
             Message::PageSize(_) => Kind::PageSize,
             Message::CacheLine(_) => Kind::CacheLine,
             Message::Mtu(_) => Kind::Mtu,
-            Message::Negotiation(_) | Message::NegotiationTail => Kind::Negotiation,
+            Message::Negotiation(_) => Kind::Negotiation,
+            Message::NegotiationTail => Kind::NegotiationTail,
             Message::Record(..) => Kind::Record,
             Message::ReportPiece(..) => Kind::ReportPiece,
             Message::Pingpong(_) => Kind::Pingpong,
             Message::Done => Kind::Done,
         }
-        .name()
     }
 }
 
@@ -132,10 +133,6 @@ impl Decoder {
         }
     }
 
-    pub fn is_between_messages(&self) -> bool {
-        self.unread.is_empty()
-    }
-
     /// What must come next, for a message about a peer that stalls or leaves.
     pub fn awaited(&self) -> String {
         let (kind, number) = (self.next_kind(&self.unread), self.count + 1);
@@ -147,6 +144,17 @@ impl Decoder {
             }
             _ => format!("message {number} ({name})"),
         }
+    }
+
+    pub fn closed(&self) -> Error {
+        Error::Closed {
+            sender: self.sender,
+            awaited: self.awaited(),
+        }
+    }
+
+    pub fn unread(&self) -> &[u8] {
+        &self.unread
     }
 
     pub fn next_message(&mut self) -> Result<Option<Message>, Error> {

@@ -1,25 +1,34 @@
 //! The handshakes of the stock test tools: perftest, the pingpong programs and qperf.
 
+mod client;
 mod decoder;
 mod error;
 mod observer;
+mod options;
 mod perftest;
 mod qperf;
 mod record;
+mod script;
+mod server;
 #[cfg(test)]
 mod tests;
 
 use std::fmt;
 
+pub use client::{Client, ClientStep};
 pub use error::{Error, Flaw};
 pub use observer::{Learned, Observer, Said};
-pub use perftest::{Method, Report, Test, Verb, Version};
+pub use options::{Method, Test, Verb};
+pub use perftest::{Report, Version};
 pub use record::QpRecord;
+pub use server::{Abilities, QpRequest, Server, ServerStep};
 
 /// Of perftest and the pingpong programs, in TCP and in RDMA-CM.
 pub const PORT: u16 = 18515;
 /// Of their UD queue pairs, unless RDMA-CM sets those up.
 pub const QKEY: u32 = 0x1111_1111;
+/// The longest message on a control connection.
+pub const MAX_SEND_LEN: usize = options::Negotiation::LONG;
 /// The most queue pairs in one handshake.
 pub const MAX_QPS: usize = 1 << 16;
 

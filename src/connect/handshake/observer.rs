@@ -3,13 +3,16 @@
 use rustc_hash::FxHashSet;
 
 use super::decoder::{Decoder, Kind, Message};
-use super::perftest::{Report, Test, Version};
-use super::record::{QpRecord, TextForm};
+use super::options::{Negotiation, Test};
+use super::perftest::{Report, Version};
+use super::record::{BinaryForm, QpRecord, TextForm};
 use super::{Carrier, Error, MAX_QPS, Side, Tool, qperf};
 use crate::wire::{Mtu, Qpn};
 
 /// Room for all that can precede a record, and the record. A stream with none by then is not ours.
 const SEARCH_LEN: usize = 512;
+/// Within a known handshake, for what we cannot read: a gap, or a newer version's options.
+const PATIENT_SEARCH_LEN: usize = 8192;
 
 /// What one side said.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -124,7 +127,13 @@ impl Observer {
     }
 
     fn search(&mut self, side: Side, mut seen: Vec<u8>, bytes: &[u8]) -> bool {
-        let (front, rest) = bytes.split_at(bytes.len().min(SEARCH_LEN - seen.len()));
+        let known = self.learned.is_some();
+        let limit = if known {
+            PATIENT_SEARCH_LEN
+        } else {
+            SEARCH_LEN
+        };
+        let (front, rest) = bytes.split_at(bytes.len().min(limit - seen.len()));
         seen.extend(front);
         if let Some(opening) = qperf::parse_opening(&seen) {
             let learned = self.learned.get_or_insert_default();
@@ -134,16 +143,25 @@ impl Observer {
             learned.said(side).records.push(opening.node);
             return true;
         }
-        if let Some((offset, last)) = find_start(side, self.carrier, &seen) {
+        let start = match self.carrier {
+            Carrier::Tcp => find_start(side, &seen),
+            Carrier::Sends => as_start(&seen, known).map(|last| (0, last)),
+        };
+        if let Some((offset, last)) = start {
             let said = self.learned.get_or_insert_default().said(side);
             let known = said.records.iter().map(|record| record.qpn).collect();
             let state = Box::new((Decoder::new(side, self.carrier, last), known));
             return self.follow(side, state, &[&seen[offset..], rest].concat());
         }
-        if self.carrier == Carrier::Tcp && seen.len() < SEARCH_LEN {
-            self.directions[side as usize] = Direction::Searching(seen);
-        } else if self.learned.is_none() {
-            self.directions = [Direction::Over, Direction::Over];
+        match self.carrier {
+            Carrier::Tcp if seen.len() < limit => {
+                self.directions[side as usize] = Direction::Searching(seen)
+            }
+            Carrier::Sends if known => {
+                self.directions[side as usize] = Direction::Searching(Vec::new())
+            }
+            _ if known => {}
+            _ => self.directions = [Direction::Over, Direction::Over],
         }
         false
     }
@@ -162,6 +180,16 @@ impl Observer {
             match decoder.next_message() {
                 Ok(None) => break,
                 Ok(Some(Message::Done)) => return changed,
+                Ok(Some(Message::Mtu(mtu)))
+                    if learned
+                        .said(side)
+                        .version
+                        .is_some_and(Version::is_newer_than_known) =>
+                {
+                    learned.said(side).mtu = Some(mtu);
+                    self.search(side, Vec::new(), decoder.unread());
+                    return true;
+                }
                 Ok(Some(message)) => changed |= note(learned, known, side, message),
                 Err(fault) => {
                     learned.said(side).fault = Some(fault);
@@ -194,15 +222,24 @@ impl Observer {
     }
 }
 
-/// Where a handshake can be picked up in `seen`, and which message came before that.
-fn find_start(side: Side, carrier: Carrier, seen: &[u8]) -> Option<(usize, Option<Kind>)> {
-    let is_version =
-        |bytes: &[u8]| bytes.get(5) == Some(&0) && matches!(Version::parse(bytes), Ok(Some(_)));
-    if is_version(seen) && (carrier == Carrier::Tcp || seen.len() == Version::LEN) {
-        return Some((0, None));
+fn is_version(bytes: &[u8]) -> bool {
+    bytes.get(5) == Some(&0) && matches!(Version::parse(bytes), Ok(Some(_)))
+}
+
+/// If a control connection can be picked up at this SEND: which message came before it.
+fn as_start(send: &[u8], known: bool) -> Option<Option<Kind>> {
+    if send.len() == Version::LEN && is_version(send) {
+        return Some(None);
     }
-    if carrier == Carrier::Sends {
-        return None;
+    // Other programs send 56 bytes too, and so a record alone proves nothing.
+    let blank = BinaryForm::parse(send).is_some_and(|(record, _)| record.is_blank());
+    (known && (blank || Negotiation::parse(send).is_ok())).then_some(Some(Kind::Mtu))
+}
+
+/// Where a handshake can be picked up in a stream, and which message came before that.
+fn find_start(side: Side, seen: &[u8]) -> Option<(usize, Option<Kind>)> {
+    if is_version(seen) {
+        return Some((0, None));
     }
     let record_at = |form: TextForm| {
         // The cheap test first: this runs on the start of every TCP stream in a capture.
@@ -215,7 +252,7 @@ fn find_start(side: Side, carrier: Carrier, seen: &[u8]) -> Option<(usize, Optio
     }
     let offset = record_at(TextForm::Perftest)?;
     let leads_to_record = |&last: &Kind| {
-        let mut decoder = Decoder::new(side, carrier, Some(last));
+        let mut decoder = Decoder::new(side, Carrier::Tcp, Some(last));
         decoder.push(seen);
         std::iter::from_fn(|| decoder.next_message().ok().flatten())
             .any(|message| matches!(message, Message::Record(..)))

@@ -1,22 +1,6 @@
-use crate::connect::handshake::*;
-use crate::connect::recording::Recording;
+use super::*;
 use crate::testing::seeded;
-use crate::wire::{Mtu, Psn, Qpn};
-
-fn observe(carrier: Carrier, conversation: &[(Side, Vec<u8>)], piece: usize) -> Learned {
-    let mut observer = Observer::new(carrier);
-    for (side, bytes) in conversation {
-        for piece in bytes.chunks(piece) {
-            observer.feed(*side, piece);
-        }
-    }
-    let learned = observer.learned().unwrap().clone();
-    assert_eq!(
-        (&learned.client.fault, &learned.server.fault),
-        (&None, &None)
-    );
-    learned
-}
+use crate::wire::{Psn, Qpn};
 
 fn qpns(learned: &Learned) -> Vec<[Option<u32>; 2]> {
     let qpn = |record: Option<QpRecord>| record.map(|record| record.qpn.value());
@@ -116,5 +100,23 @@ fn other_traffic_is_given_up() {
         let mut observer = Observer::new(carrier);
         assert!(!observer.feed(Side::Client, bytes));
         assert!(observer.has_given_up() && observer.learned().is_none());
+    }
+}
+
+#[test]
+fn the_options_of_a_newer_version_are_passed_over() {
+    for name in ["write_bw", "send_bw_cm"] {
+        let (carrier, mut conversation) = handshake(Recording::rxe(name));
+        let plain = observe(carrier, &conversation, 1500);
+        for side in [Side::Client, Side::Server] {
+            conversation[side as usize].1 = version("6.30");
+            conversation.insert(8, (side, b"verb=00000002;".repeat(60)));
+            conversation.insert(8, (side, vec![0; 4]));
+        }
+        let newer = observe(carrier, &conversation, 1500);
+        assert_eq!(
+            (qpns(&newer), newer.path_mtu()),
+            (qpns(&plain), plain.path_mtu())
+        );
     }
 }
