@@ -13,6 +13,7 @@ mod reader;
 mod record;
 mod remarks;
 mod source;
+mod text;
 mod writer;
 
 #[cfg(test)]
@@ -22,6 +23,7 @@ pub use error::{Error, Place};
 pub use options::{Format, LaneOrder, Options};
 pub use reader::Reader;
 pub use record::{Direction, Record};
+pub use text::decode_text;
 pub use writer::{PcapWriter, Writer};
 
 /// The longest packet that is read. Segmentation offload makes frames of up to half of this.

@@ -7,6 +7,7 @@ use super::pcap::Pcap;
 use super::pcapng::Pcapng;
 use super::remarks::Remarks;
 use super::source::Source;
+use super::text::Text;
 use super::{Error, Options, Place, Record, mirror};
 
 const GZIP_MAGIC: &[u8] = b"\x1f\x8b";
@@ -66,6 +67,7 @@ const CONVERT: &str = "convert it with `editcap -F pcapng`";
 enum Decoder {
     Pcap(Pcap),
     Pcapng(Pcapng),
+    Text(Box<Text>),
 }
 
 /// Streams the packets of a capture file or a text dump, in constant memory.
@@ -104,6 +106,7 @@ impl<'r> Reader<'r> {
         let next = match &mut self.decoder {
             Decoder::Pcap(file) => file.next(source, remarks),
             Decoder::Pcapng(file) => file.next(source, remarks),
+            Decoder::Text(text) => text.next(source, remarks),
         };
         let Some(mut record) = next.inspect_err(|_| self.failed = true)? else {
             return Ok(None);
@@ -154,7 +157,7 @@ impl fmt::Debug for Reader<'_> {
 
 fn recognise(
     source: &mut Source<'_>,
-    _options: &Options,
+    options: &Options,
     remarks: &mut Remarks,
 ) -> Result<Decoder, Error> {
     if let Some(file) = Pcap::open(source)? {
@@ -176,7 +179,9 @@ fn recognise(
             "the input is empty"
         }));
     }
-    Err(Place::Byte(0).error("the input is neither pcap nor pcapng"))
+    Ok(Decoder::Text(Box::new(Text::open(
+        source, options, remarks,
+    )?)))
 }
 
 fn foreign_format(head: &[u8]) -> Option<(&'static str, &'static str)> {
@@ -186,9 +191,11 @@ fn foreign_format(head: &[u8]) -> Option<(&'static str, &'static str)> {
     if head.get(257..262) == Some(b"ustar") {
         return Some(("a tar archive", "unpack it first"));
     }
-    // ERF has no magic number: this is the header of an Ethernet or InfiniBand record.
+    // ERF has no magic number: this is the header of an Ethernet, InfiniBand or metadata record.
     match *head.get(8..16)? {
-        [2 | 21, 0..8, 0..0x28, _, 0, 0, 0..0x28, 1..=0xff] => Some(("an ERF capture", CONVERT)),
+        [kind, 0..0x40, 0..0x28, _, 0, 0, 0..0x28, _] if matches!(kind & 0x7f, 2 | 21 | 27) => {
+            Some(("an ERF capture", CONVERT))
+        }
         _ => None,
     }
 }

@@ -1,0 +1,122 @@
+//! How printed bytes relate to the wire: their order, and the header that comes first.
+
+use super::syntax::{Keep, Row};
+use crate::capture::Record;
+use crate::capture::link_layer::{LinkLayer, claimed_len};
+use crate::wire::Start;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Order {
+    AsPrinted,
+    /// Each line is one word with its first byte on the right.
+    RowReversed,
+    /// Each printed word has its first byte on the right.
+    WordsReversed,
+    /// Each word reads from the left, but the first word is on the right.
+    LastWordFirst,
+    /// Each stretch of this many bytes has its first on the right.
+    Reversed(usize),
+}
+
+impl Order {
+    /// Where the byte that is sent `index`th is printed in the row.
+    fn printed_index(self, index: usize, row: &Row) -> usize {
+        let len = row.bytes.len();
+        let mirror = |index: usize, unit: usize| {
+            let start = index - index % unit.max(1);
+            (start + unit.max(1)).min(len) - 1 - (index - start)
+        };
+        match self {
+            Self::AsPrinted => index,
+            Self::RowReversed => len - 1 - index,
+            Self::WordsReversed => mirror(index, row.group),
+            Self::LastWordFirst => mirror(len - 1 - index, row.group),
+            Self::Reversed(unit) => mirror(index, unit),
+        }
+    }
+}
+
+/// What a packet begins with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Lead {
+    Header(Start),
+    /// The preamble of GMII or XGMII, then Ethernet.
+    Preamble,
+    /// What `tcpdump -i any -xx` prints.
+    CookedV1,
+    CookedV2,
+}
+
+impl Lead {
+    /// How many bytes come before a header that `wire` knows, and which that is.
+    pub fn skip(self) -> (usize, Start) {
+        match self {
+            Self::Header(start) => (0, start),
+            Self::Preamble => (8, Start::Ethernet),
+            Self::CookedV1 => (16, Start::Ip),
+            Self::CookedV2 => (20, Start::Ip),
+        }
+    }
+
+    pub fn claimed_len(self, bytes: &[u8]) -> Option<usize> {
+        let (skip, start) = self.skip();
+        Some(skip + claimed_len(bytes.get(skip..)?, start)?)
+    }
+
+    pub fn open(self, bytes: &mut [u8], original_len: usize) -> Record<'_> {
+        match self {
+            Self::CookedV1 => LinkLayer::CookedV1.open(bytes, original_len),
+            Self::CookedV2 => LinkLayer::CookedV2.open(bytes, original_len),
+            Self::Header(_) | Self::Preamble => {
+                let (skip, start) = self.skip();
+                let mut record = Record {
+                    original_len,
+                    ..Record::new(start, bytes)
+                };
+                record.strip(skip, start);
+                record
+            }
+        }
+    }
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Header(Start::Ethernet) => "the Ethernet header",
+            Self::Header(Start::Ip) => "the IP header",
+            Self::Header(Start::Grh) => "the GRH",
+            Self::Header(Start::Bth) => "the BTH",
+            Self::Preamble => "the Ethernet preamble",
+            Self::CookedV1 | Self::CookedV2 => "a Linux cooked header",
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Layout {
+    pub order: Order,
+    /// Bit 0 of tkeep belongs to the byte that is sent last.
+    pub keep_from_end: bool,
+    pub lead: Lead,
+}
+
+impl Layout {
+    /// The valid bytes of a row in wire order; `None` for one that the simulator did not know.
+    pub fn bytes(self, row: &Row) -> impl Iterator<Item = Option<u8>> {
+        let len = row.bytes.len();
+        let is_kept = move |&index: &usize| match &row.keep {
+            None => true,
+            Some(Keep::Count(count)) => index < *count,
+            Some(Keep::Mask(bits)) => {
+                bits[if self.keep_from_end {
+                    len - 1 - index
+                } else {
+                    index
+                }]
+            }
+        };
+        (0..len).filter(is_kept).map(move |index| {
+            let printed = self.order.printed_index(index, row);
+            (!row.unknown.contains(&printed)).then(|| row.bytes[printed])
+        })
+    }
+}
