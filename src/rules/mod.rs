@@ -17,7 +17,7 @@ pub use catalogue::{Cause, Rule, Severity};
 pub use facts::{Access, Facts, Key, OpenMessage, QpState, ReadLoad, Receive};
 pub use status::Status;
 pub use violation::{Refusal, Violation};
-pub use wording::Evidence;
+pub use wording::{Evidence, icrc_bytes};
 
 use crate::wire::Packet;
 

@@ -33,7 +33,7 @@ fn bytes(count: impl fmt::Display) -> String {
 }
 
 /// In the order in which they are sent.
-fn icrc_bytes(icrc: u32) -> String {
+pub fn icrc_bytes(icrc: u32) -> String {
     icrc.to_le_bytes()
         .map(|byte| format!("{byte:02x}"))
         .join(" ")
