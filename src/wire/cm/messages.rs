@@ -180,6 +180,15 @@ impl Req {
 }
 
 impl Rej {
+    pub fn with_info<const N: usize>(self, info: [u8; N]) -> Rej {
+        const { assert!(N <= 72) };
+        Rej {
+            info_len: N as u8,
+            info: Private::new(&info).unwrap_or_default(),
+            ..self
+        }
+    }
+
     /// A sender that gives up before the REP knows no remote ID, and names itself by its GUID.
     pub fn sender_guid(&self) -> Option<u64> {
         let guid = self.info.first_chunk().copied().map(u64::from_be_bytes);

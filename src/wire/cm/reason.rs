@@ -85,3 +85,14 @@ codes! {
     REDIRECT = 4, "redirect";
     BAD_VERSION = 5, "bad version";
 }
+
+impl SidrStatus {
+    /// How a lookup is refused for the reason for which a connection would be.
+    pub const fn of(reason: RejectReason) -> SidrStatus {
+        match reason {
+            RejectReason::BAD_SERVICE_ID => SidrStatus::NO_SERVICE,
+            RejectReason::NO_QP | RejectReason::NO_RESOURCES => SidrStatus::NO_QP,
+            _ => SidrStatus::REJECTED,
+        }
+    }
+}

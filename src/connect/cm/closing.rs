@@ -1,0 +1,206 @@
+//! Rejecting, disconnecting and time-wait.
+
+use std::time::Duration;
+
+use super::table::{Connection, Key};
+use super::*;
+use crate::wire::cm::{Drep, Dreq, Private, Rej, SidrStatus};
+
+impl Manager {
+    /// Refuses a request, a REP or a lookup. Applications give [`RejectReason::APPLICATION`].
+    pub fn reject(
+        &mut self,
+        now: Duration,
+        id: CommId,
+        reason: RejectReason,
+        private: &[u8],
+    ) -> Result<(), Error> {
+        let allowed = [
+            State::ReqReceived,
+            State::RepReceived,
+            State::LookupReceived,
+        ];
+        let connection = self.called(id, "reject", &allowed)?;
+        let mut farewell = self.farewell(&connection, reason);
+        match &mut farewell {
+            Some(Message::Rej(rej)) => rej.private = Private::new(private)?,
+            Some(Message::SidrRep(reply)) => reply.private = Private::new(private)?,
+            _ => {}
+        }
+        self.end(now, connection, farewell, Ending::Withdrawn);
+        Ok(())
+    }
+
+    /// Ends a connection in whatever state it is. [`Event::Ended`] follows, unless it has come.
+    pub fn disconnect(&mut self, now: Duration, id: CommId) -> Result<(), Error> {
+        let connection = self
+            .table
+            .get(id)
+            .ok_or(Error::UnknownConnection(id))?
+            .clone();
+        match connection.state() {
+            State::DreqSent | State::TimeWait => {}
+            State::Established => {
+                let mad = Mad::new(self.rng.u64(..), connection.dreq());
+                self.send_until_answered(now, connection, State::DreqSent, mad);
+            }
+            // Only this reason lets the peer find a connection whose ID we do not know.
+            State::ReqSent => {
+                self.abandon(now, connection, RejectReason::TIMEOUT, Ending::Withdrawn)
+            }
+            _ => self.abandon(
+                now,
+                connection,
+                RejectReason::APPLICATION,
+                Ending::Withdrawn,
+            ),
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_rej(&mut self, arrival: &Arrival, rej: &Rej) -> Result<(), Refusal> {
+        let key = rej
+            .sender_guid()
+            .map(|guid| Key::Id(arrival.source, guid, rej.local_id));
+        let connection = match key.and_then(|key| self.table.find(key)) {
+            Some(connection) => connection.clone(),
+            None => self.addressed(arrival, true)?,
+        };
+        let ending = match connection.state() {
+            State::TimeWait | State::LookupSent | State::LookupReceived => {
+                return Err(arrival.untimely(&connection));
+            }
+            State::DreqSent => Ending::Disconnected,
+            _ => Ending::Rejected {
+                reason: rej.reason,
+                private: rej.private.to_vec(),
+            },
+        };
+        self.end(arrival.now, connection, None, ending);
+        Ok(())
+    }
+
+    pub(super) fn on_dreq(&mut self, arrival: &Arrival, dreq: &Dreq) -> Result<(), Refusal> {
+        let drep = Drep {
+            local_id: dreq.remote_id,
+            remote_id: dreq.local_id,
+            ..Drep::default()
+        };
+        let found = self.table.get(dreq.remote_id);
+        let Some(connection) = found.filter(|c| c.remote_id == dreq.local_id).cloned() else {
+            self.reply(arrival, drep);
+            return Err(Refusal::NothingToDisconnect(dreq.remote_id));
+        };
+        let ending = match connection.state() {
+            State::TimeWait => return Err(self.repeat(arrival, Some(drep.into()))),
+            State::RepSent | State::RepReceived | State::Established => Ending::PeerDisconnected,
+            State::DreqSent => Ending::Disconnected,
+            _ => return Err(arrival.untimely(&connection)),
+        };
+        if dreq.remote_qpn != connection.qpn {
+            return Err(Refusal::WrongQpn {
+                expected: connection.qpn,
+                actual: dreq.remote_qpn,
+            });
+        }
+        self.reply(arrival, drep);
+        self.end(arrival.now, connection, None, ending);
+        Ok(())
+    }
+
+    pub(super) fn on_drep(&mut self, arrival: &Arrival) -> Result<(), Refusal> {
+        let connection = self.addressed(arrival, true)?;
+        if connection.state() != State::DreqSent {
+            return Err(arrival.untimely(&connection));
+        }
+        self.end(arrival.now, connection, None, Ending::Disconnected);
+        Ok(())
+    }
+
+    /// One DREQ is enough for a peer that has most likely forgotten the connection.
+    pub(super) fn end_stale(&mut self, now: Duration, old: Connection) {
+        match old.state() {
+            State::DreqSent => self.end(now, old, None, Ending::Disconnected),
+            State::Established => {
+                let mad = Mad::new(self.rng.u64(..), old.dreq());
+                self.send(&old, mad);
+                self.end(now, old, None, Ending::Stale);
+            }
+            _ => self.abandon(now, old, RejectReason::STALE_CONNECTION, Ending::Stale),
+        }
+    }
+
+    pub(super) fn abandon(
+        &mut self,
+        now: Duration,
+        connection: Connection,
+        reason: RejectReason,
+        ending: Ending,
+    ) {
+        let farewell = self.farewell(&connection, reason);
+        self.end(now, connection, farewell, ending);
+    }
+
+    /// What tells the peer that an exchange will not be finished.
+    fn farewell(&self, connection: &Connection, reason: RejectReason) -> Option<Message> {
+        let subject = match connection.state() {
+            State::ReqReceived => Subject::Req,
+            State::RepReceived => Subject::Rep,
+            State::ReqSent | State::RepSent => Subject::Other,
+            State::LookupReceived => {
+                return Some(connection.sidr_rep(SidrStatus::of(reason)).into());
+            }
+            _ => return None,
+        };
+        Some(self.rej(connection, subject, reason).into())
+    }
+
+    pub(super) fn rej(
+        &self,
+        connection: &Connection,
+        subject: Subject,
+        reason: RejectReason,
+    ) -> Rej {
+        let rej = Rej {
+            local_id: connection.id,
+            remote_id: connection.remote_id,
+            subject,
+            reason,
+            ..Rej::default()
+        };
+        match reason {
+            RejectReason::TIMEOUT => rej.with_info(self.guid.to_be_bytes()),
+            _ => rej,
+        }
+    }
+
+    /// Enters time-wait. A last word may be lost, so it is kept until the peer has asked again.
+    pub(super) fn end(
+        &mut self,
+        now: Duration,
+        mut connection: Connection,
+        last_word: Option<Message>,
+        ending: Ending,
+    ) {
+        connection.last_sent = last_word.map(|message| Mad::new(connection.transaction, message));
+        let mut wait = bounded_time(connection.req.ack_timeout);
+        if let Some(mad) = connection.last_sent {
+            self.send(&connection, mad);
+            wait += 2 * connection.resend_after;
+        }
+        self.events.push_back(Event::Ended(connection.id, ending));
+        self.table
+            .store(now, connection, State::TimeWait, Some(wait));
+    }
+}
+
+impl Connection {
+    fn dreq(&self) -> Dreq {
+        Dreq {
+            local_id: self.id,
+            remote_id: self.remote_id,
+            remote_qpn: self.peer_qpn,
+            ..Dreq::default()
+        }
+    }
+}
