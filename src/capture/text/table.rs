@@ -82,12 +82,28 @@ pub fn numbers(text: &str) -> Vec<&str> {
     } else {
         "0"
     };
-    tokens
+    let values: Vec<_> = tokens
         .iter()
         .filter(|token| token.is_value())
         .map(|token| token.text)
-        .chain([last])
-        .collect()
+        .collect();
+    let mut cells = match values[..] {
+        [word] => unpack(word).map_or(values, Vec::from),
+        _ => values,
+    };
+    cells.push(last);
+    cells
+}
+
+/// `{tlast, tkeep, tdata}` in one word, as vectors for `$readmemh` have it.
+fn unpack(word: &str) -> Option<[&str; 3]> {
+    let digits = split_radix(word).0;
+    let lanes = [8, 16, 32, 64, 128]
+        .into_iter()
+        .find(|lanes| digits.len() == 1 + lanes / 4 + 2 * lanes)?;
+    let (last, rest) = digits.split_at(1);
+    let (keep, data) = rest.split_at(lanes / 4);
+    Some([last, keep, data])
 }
 
 /// A column that holds a number of `len` bytes.

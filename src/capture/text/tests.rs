@@ -421,6 +421,25 @@ fn tkeep_is_believed_over_a_length_that_is_too_large() {
 }
 
 #[test]
+fn control_signals_may_be_packed_into_the_word() {
+    let frames = three_writes();
+    for lanes in [8, 64] {
+        let lines = beats(
+            &mut seeded(),
+            &frames,
+            lanes,
+            LaneOrder::FirstByteRight,
+            false,
+        );
+        let dump: String = lines
+            .iter()
+            .map(|b| format!("{}{}{}\n", b.last, b.keep, b.data))
+            .collect();
+        assert_reads_back(&dump, &frames, Start::Ethernet);
+    }
+}
+
+#[test]
 fn an_ila_window_may_begin_and_end_inside_a_packet() {
     let csv = text("ila.csv");
     let lines: Vec<_> = csv.lines().collect();
