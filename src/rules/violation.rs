@@ -325,8 +325,7 @@ impl Violation {
             | Pad { .. }
             | DmaLength { .. }
             | ReceiveTooSmall { .. }
-            | Unaligned { .. }
-            | CannotInvalidate { .. } => Refusal::Fatal(Nak::InvalidRequest),
+            | Unaligned { .. } => Refusal::Fatal(Nak::InvalidRequest),
             RkeyUnknown { .. } | RkeyForeign { .. } | RegionAccess { .. } | OutOfRange { .. } => {
                 Refusal::Fatal(Nak::RemoteAccess)
             }

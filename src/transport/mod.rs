@@ -1,1 +1,39 @@
 //! The engine. It opens no socket, reads no clock and starts no thread.
+//!
+//! Packets go in from the BTH on, each for a [`Verdict`], and come out through an [`Outbox`].
+//! Time is an argument: a `Duration` since any fixed start.
+
+mod attributes;
+mod congestion;
+mod counters;
+mod engine;
+mod error;
+mod keys;
+pub mod memory;
+mod qp;
+mod queues;
+mod requester;
+mod resources;
+mod responder;
+mod schedule;
+mod seam;
+#[cfg(test)]
+mod tests;
+mod verbs;
+mod verdict;
+mod work;
+
+pub use attributes::{Address, QpAttributes, QpChange, QpConfig, ReceiveSource};
+pub use counters::Counters;
+pub use engine::Engine;
+pub use error::VerbError;
+pub use keys::{Bind, DomainId, Region, WindowKind};
+pub use queues::{CqId, Notify, SrqId};
+pub use resources::Settings;
+pub use seam::{Outbox, Path, Route};
+pub use verbs::QpStatus;
+pub use verdict::{Outcome, Reply, Verdict};
+pub use work::{
+    Action, Completion, Data, Destination, Event, QpErrorKind, ReceiveRequest, Remote, Segment,
+    Segments, SendRequest, Sender, WorkKind,
+};

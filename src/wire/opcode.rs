@@ -218,22 +218,6 @@ impl Opcode {
         Opcode(self.0 & Self::OPERATION_BITS | transport as u8)
     }
 
-    /// The RC opcode for this part of a message. `trailer` is an immediate or a key to
-    /// invalidate, and counts only in the packet that ends the message.
-    pub fn select(
-        operation: Operation,
-        position: Position,
-        trailer: Option<Extension>,
-    ) -> Option<Opcode> {
-        let trailer = trailer.filter(|_| position.ends());
-        (0..=Self::OPERATION_BITS).map(Opcode).find(|opcode| {
-            let own = [Immediate, Invalidate]
-                .into_iter()
-                .find(|extension| opcode.has(*extension));
-            opcode.operation() == operation && opcode.position() == position && own == trailer
-        })
-    }
-
     /// Whether the responder takes a posted receive at this packet.
     pub fn takes_receive(self) -> bool {
         match self.operation() {

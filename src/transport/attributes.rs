@@ -1,0 +1,260 @@
+//! A queue pair's attributes, and which of them each change of state needs and allows.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::time::Duration;
+
+use super::{CqId, DomainId, SrqId, VerbError};
+use crate::rules::{Access, QpState};
+use crate::wire::{Mtu, Psn, Qpn, RnrTimer, Transport};
+
+/// What is fixed when a queue pair is made.
+#[derive(Clone, Copy, Debug)]
+pub struct QpConfig {
+    pub transport: Transport,
+    pub domain: DomainId,
+    /// Without a completion queue, completions are not kept.
+    pub send_cq: Option<CqId>,
+    pub receive_cq: Option<CqId>,
+    pub send_depth: usize,
+    pub receives: ReceiveSource,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ReceiveSource {
+    Own { depth: usize },
+    Shared(SrqId),
+}
+
+/// The two ends of a path, as an address handle holds them.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Address {
+    pub local: IpAddr,
+    pub peer: IpAddr,
+    /// Its ECN bits are not used.
+    pub traffic_class: u8,
+    pub hop_limit: u8,
+    pub flow_label: u32,
+}
+
+impl Address {
+    pub const fn new(local: IpAddr, peer: IpAddr) -> Address {
+        Address {
+            local,
+            peer,
+            traffic_class: 0,
+            hop_limit: 64,
+            flow_label: 0,
+        }
+    }
+
+    pub fn validate(&self) -> Result<(), VerbError> {
+        match *self {
+            Address { peer, .. } if peer.is_unspecified() => Err(VerbError::ZeroGid),
+            Address { local, peer, .. } if local.is_ipv4() != peer.is_ipv4() => {
+                Err(VerbError::MixedFamilies { local, peer })
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Declares the attributes three times over: as values, as optional changes, and as a mask.
+macro_rules! attributes {
+    ($($(#[$doc:meta])* $field:ident: $type:ty = $default:expr, $flag:ident = $bit:literal;)*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub struct QpAttributes {
+            $($(#[$doc])* pub $field: $type,)*
+        }
+
+        /// What perftest would choose.
+        impl Default for QpAttributes {
+            fn default() -> Self {
+                QpAttributes { $($field: $default,)* }
+            }
+        }
+
+        /// A change of state and attributes. What is `None` stays.
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        pub struct QpChange {
+            pub state: Option<QpState>,
+            /// The change is refused unless the queue pair is in this state.
+            pub current_state: Option<QpState>,
+            $(pub $field: Option<$type>,)*
+        }
+
+        bitflags::bitflags! {
+            /// Named and numbered as in verbs.
+            #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+            struct Mask: u32 {
+                const CUR_STATE = 1 << 1;
+                $(const $flag = 1 << $bit;)*
+            }
+        }
+
+        impl QpChange {
+            fn mask(&self) -> Mask {
+                let mut mask = Mask::empty();
+                mask.set(Mask::CUR_STATE, self.current_state.is_some());
+                $(mask.set(Mask::$flag, self.$field.is_some());)*
+                mask
+            }
+
+            pub(super) fn applied_to(&self, attributes: &QpAttributes) -> QpAttributes {
+                QpAttributes { $($field: self.$field.unwrap_or(attributes.$field),)* }
+            }
+        }
+    };
+}
+
+const NOWHERE: IpAddr = IpAddr::V4(Ipv4Addr::UNSPECIFIED);
+
+attributes! {
+    /// Raise an event once the send queue has drained.
+    notify_drained: bool = false, EN_SQD_ASYNC_NOTIFY = 2;
+    /// What the peer may do.
+    access: Access = Access::empty(), ACCESS_FLAGS = 3;
+    pkey_index: u16 = 0, PKEY_INDEX = 4;
+    port: u8 = 1, PORT = 5;
+    qkey: u32 = 0, QKEY = 6;
+    address: Address = Address::new(NOWHERE, NOWHERE), AV = 7;
+    mtu: Mtu = Mtu::Mtu1024, PATH_MTU = 8;
+    /// An ACK is awaited for 4.096 us times 2 to this power; 0 means for ever.
+    timeout: u8 = 14, TIMEOUT = 9;
+    retry_count: u8 = 7, RETRY_CNT = 10;
+    /// 7 means without limit.
+    rnr_retry: u8 = 7, RNR_RETRY = 11;
+    /// The first PSN expected from the peer.
+    receive_psn: Psn = Psn::new(0), RQ_PSN = 12;
+    /// How many of our READs and atomics may be outstanding.
+    initiator_depth: u8 = 1, MAX_QP_RD_ATOMIC = 13;
+    /// The wait that our RNR NAKs ask for.
+    rnr_timer: RnrTimer = RnrTimer::USUAL, MIN_RNR_TIMER = 15;
+    send_psn: Psn = Psn::new(0), SQ_PSN = 16;
+    /// How many of the peer's READs and atomics may be outstanding.
+    responder_depth: u8 = 1, MAX_DEST_RD_ATOMIC = 17;
+    peer_qpn: Qpn = Qpn::new(0), DEST_QPN = 20;
+}
+
+impl QpAttributes {
+    pub const RNR_RETRY_FOREVER: u8 = 7;
+
+    pub(super) fn ack_timeout(&self) -> Option<Duration> {
+        (self.timeout > 0).then(|| Duration::from_nanos(4096 << self.timeout))
+    }
+
+    /// Checks the values themselves, for a queue pair that is to be in `state`.
+    pub(super) fn validate(
+        &self,
+        transport: Transport,
+        state: QpState,
+        link: Mtu,
+    ) -> Result<(), VerbError> {
+        let limits = [
+            ("the timeout", self.timeout.into(), 31),
+            ("the retry count", self.retry_count.into(), 7),
+            ("the RNR retry count", self.rnr_retry.into(), 7),
+            ("the P_Key index", self.pkey_index.into(), 0),
+        ];
+        if let Some((name, actual, max)) = limits.into_iter().find(|(_, actual, max)| actual > max)
+        {
+            return Err(VerbError::TooLarge { name, max, actual });
+        }
+        if self.port != 1 {
+            return Err(VerbError::NoSuchPort(self.port));
+        }
+        if transport == Transport::Ud
+            || matches!(state, QpState::Reset | QpState::Init | QpState::Error)
+        {
+            return Ok(());
+        }
+        self.address.validate()?;
+        match self.address.peer {
+            peer if peer.is_multicast() => Err(VerbError::ConnectedToGroup(peer)),
+            _ if self.mtu > link => Err(VerbError::MtuTooLarge {
+                asked: self.mtu,
+                link,
+            }),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// The attributes that a step requires, and the further ones that it allows.
+fn step(transport: Transport, from: QpState, to: QpState) -> Option<(Mask, Mask)> {
+    use QpState::*;
+    let only_if = |holds: bool, mask: Mask| if holds { mask } else { Mask::empty() };
+    let rc = |mask| only_if(transport == Transport::Rc, mask);
+    let connected = |mask| only_if(transport != Transport::Ud, mask);
+    let rights = if transport == Transport::Ud {
+        Mask::QKEY
+    } else {
+        Mask::ACCESS_FLAGS
+    };
+    let port = Mask::PKEY_INDEX | Mask::PORT;
+    let sending = Mask::TIMEOUT | Mask::RETRY_CNT | Mask::RNR_RETRY | Mask::MAX_QP_RD_ATOMIC;
+    let responding = Mask::MAX_DEST_RD_ATOMIC | Mask::MIN_RNR_TIMER;
+    let path = Mask::AV | Mask::PATH_MTU | Mask::DEST_QPN | Mask::RQ_PSN;
+    let while_running = Mask::CUR_STATE | rights | rc(Mask::MIN_RNR_TIMER);
+    let none = Mask::empty();
+    Some(match (from, to) {
+        (Reset, Error) => return None,
+        (_, Reset | Error) => (none, none),
+        (Reset, Init) => (port | rights, none),
+        (Init, Init) => (none, port | rights),
+        (Init, ReadyToReceive) => (connected(path) | rc(responding), Mask::PKEY_INDEX | rights),
+        (ReadyToReceive, ReadyToSend) => (Mask::SQ_PSN | rc(sending), while_running),
+        (ReadyToSend | SendDrained | SendError, ReadyToSend) => (none, while_running),
+        (ReadyToSend, SendDrained) => (none, Mask::EN_SQD_ASYNC_NOTIFY),
+        (SendDrained, SendDrained) => (
+            none,
+            Mask::PKEY_INDEX | rights | connected(Mask::AV) | rc(Mask::PORT | sending | responding),
+        ),
+        _ => return None,
+    })
+}
+
+impl QpChange {
+    pub fn to(state: QpState) -> QpChange {
+        QpChange {
+            state: Some(state),
+            ..QpChange::default()
+        }
+    }
+
+    /// The state that the change leads to, if it is allowed and complete.
+    pub(super) fn target(&self, transport: Transport, from: QpState) -> Result<QpState, VerbError> {
+        if let Some(assumed) = self.current_state.filter(|assumed| *assumed != from) {
+            return Err(VerbError::NotInState {
+                assumed,
+                actual: from,
+            });
+        }
+        let to = self.state.unwrap_or(from);
+        let (required, optional) =
+            step(transport, from, to).ok_or(VerbError::NoSuchTransition { from, to })?;
+        let names = |mask: Mask| {
+            mask.iter_names()
+                .map(|(name, _)| name)
+                .collect::<Vec<_>>()
+                .join(", ")
+        };
+        let (missing, forbidden) = (required - self.mask(), self.mask() - required - optional);
+        if !missing.is_empty() {
+            return Err(VerbError::MissingAttributes {
+                transport,
+                from,
+                to,
+                names: names(missing),
+            });
+        }
+        if !forbidden.is_empty() {
+            return Err(VerbError::ForbiddenAttributes {
+                transport,
+                from,
+                to,
+                names: names(forbidden),
+            });
+        }
+        Ok(to)
+    }
+}

@@ -1,0 +1,321 @@
+//! A queue pair: a responder and a requester under one state.
+
+use std::time::Duration;
+
+use super::congestion::{Notifier, Pacer};
+use super::keys::Asker;
+use super::requester::Requester;
+use super::resources::Resources;
+use super::responder::Responder;
+use super::schedule::Booking;
+use super::{
+    Address, Event, Outbox, Path, QpAttributes, QpChange, QpConfig, Route, VerbError, Verdict,
+};
+use crate::rules::delivery::DELIVERY_CHECKS;
+use crate::rules::{self, Facts, QpState, Violation};
+use crate::wire::{self, DEFAULT_PKEY, Headers, Operation, Packet, Qpn, Transport};
+
+/// What the responder and the requester both read.
+#[derive(Debug)]
+pub(super) struct Core {
+    pub qpn: Qpn,
+    pub config: QpConfig,
+    pub attributes: QpAttributes,
+    pub state: QpState,
+    /// What put the queue pair in the error state.
+    pub fault: Option<Violation>,
+}
+
+impl Core {
+    pub fn asker(&self) -> Asker {
+        Asker {
+            domain: self.config.domain,
+            qpn: self.qpn,
+        }
+    }
+
+    pub fn route_to(&self, address: &Address, qpn: Qpn) -> Route {
+        Route::new(
+            address,
+            wire::source_port(address.flow_label, self.qpn, qpn),
+        )
+    }
+
+    /// To the peer of a connected queue pair.
+    pub fn route(&self) -> Route {
+        self.route_to(&self.attributes.address, self.attributes.peer_qpn)
+    }
+
+    pub fn is_reliable(&self) -> bool {
+        self.config.transport == Transport::Rc
+    }
+}
+
+/// All that a responder or a requester may touch beside itself.
+pub(super) struct Context<'a> {
+    pub now: Duration,
+    pub qp: &'a Core,
+    pub shared: &'a mut Resources,
+}
+
+/// Whether a turn to send produced a packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Sent {
+    Nothing,
+    /// An acknowledgement, which congestion control does not hold back.
+    Control,
+    Data,
+}
+
+#[derive(Debug)]
+pub(super) struct Qp {
+    pub core: Core,
+    pub responder: Responder,
+    pub requester: Requester,
+    pub booking: Booking,
+    notifier: Notifier,
+    pacer: Pacer,
+    established: bool,
+}
+
+impl Qp {
+    pub fn new(qpn: Qpn, config: QpConfig, attributes: QpAttributes, state: QpState) -> Qp {
+        Qp {
+            core: Core {
+                qpn,
+                config,
+                attributes,
+                state,
+                fault: None,
+            },
+            responder: Responder::new(&config, attributes.receive_psn),
+            requester: Requester::default(),
+            booking: Booking::default(),
+            notifier: Notifier::default(),
+            pacer: Pacer::default(),
+            established: false,
+        }
+    }
+
+    /// A queue pair in RESET.
+    pub fn reset(qpn: Qpn, config: QpConfig, shared: &Resources) -> Qp {
+        let attributes = QpAttributes {
+            mtu: shared.settings.link_mtu,
+            ..QpAttributes::default()
+        };
+        Qp::new(qpn, config, attributes, QpState::Reset)
+    }
+
+    pub fn modify(&mut self, change: &QpChange, shared: &mut Resources) -> Result<(), VerbError> {
+        let Core {
+            qpn,
+            config,
+            state: from,
+            ..
+        } = self.core;
+        let to = change.target(config.transport, from)?;
+        let attributes = change.applied_to(&self.core.attributes);
+        attributes.validate(config.transport, to, shared.settings.link_mtu)?;
+        self.core.attributes = attributes;
+        match to {
+            QpState::Reset => {
+                shared.keys.unbind_windows_of(qpn);
+                *self = Qp {
+                    booking: std::mem::take(&mut self.booking),
+                    ..Qp::reset(qpn, config, shared)
+                };
+            }
+            QpState::Error => {
+                self.responder.stop_reading();
+                self.fail(None, shared);
+            }
+            QpState::ReadyToReceive => self.responder.expect(attributes.receive_psn),
+            _ => {}
+        }
+        self.core.state = to;
+        self.report_if_drained(shared);
+        Ok(())
+    }
+
+    /// Goes to the error state and flushes both queues. A NAK that is due still leaves.
+    pub fn fail(&mut self, fault: Option<Violation>, shared: &mut Resources) {
+        let was_in_error =
+            std::mem::replace(&mut self.core.state, QpState::Error) == QpState::Error;
+        if !was_in_error {
+            self.core.fault = fault;
+        }
+        self.requester.flush(&self.core, shared);
+        self.responder.flush(&self.core, shared);
+        if !was_in_error && matches!(self.core.config.receives, super::ReceiveSource::Shared(_)) {
+            shared.events.push_back(Event::LastReceive(self.core.qpn));
+        }
+    }
+
+    /// Completes the sends that are done, and fails if one of them has. Says whether one had.
+    fn settle_sends(&mut self, shared: &mut Resources) -> bool {
+        let failure = self.requester.retire(&self.core, shared).err();
+        match failure {
+            Some(fault)
+                if self.core.is_reliable() || matches!(fault, Violation::CqOverrun { .. }) =>
+            {
+                self.fail(failure, shared);
+            }
+            Some(_) => {
+                (self.core.state, self.core.fault) = (QpState::SendError, failure);
+                self.requester.flush(&self.core, shared);
+            }
+            None => self.report_if_drained(shared),
+        }
+        failure.is_some()
+    }
+
+    fn report_if_drained(&mut self, shared: &mut Resources) {
+        let core = &mut self.core;
+        if core.attributes.notify_drained
+            && core.state == QpState::SendDrained
+            && self.requester.is_drained()
+        {
+            core.attributes.notify_drained = false;
+            shared.events.push_back(Event::SendDrained(core.qpn));
+        }
+    }
+
+    fn facts(&self, path: &Path) -> Facts {
+        let Core {
+            config,
+            attributes,
+            state,
+            fault,
+            ..
+        } = &self.core;
+        Facts {
+            source: Some(path.source),
+            destination: Some(path.destination),
+            transport: Some(config.transport),
+            state: Some(*state),
+            first_fault: fault.as_ref().map(Violation::rule),
+            local: Some(attributes.address.local),
+            peer: Some(attributes.address.peer),
+            pkey: Some(DEFAULT_PKEY),
+            qkey: Some(attributes.qkey),
+            mtu: Some(attributes.mtu),
+            access: Some(attributes.access),
+            ..Facts::default()
+        }
+    }
+
+    pub fn handle_packet(
+        &mut self,
+        now: Duration,
+        path: &Path,
+        packet: &Packet<'_>,
+        shared: &mut Resources,
+    ) -> Verdict {
+        let mut facts = self.facts(path);
+        if let Err(violation) = rules::apply(&DELIVERY_CHECKS, packet, &facts) {
+            return Verdict::dropped(violation);
+        }
+        let operation = packet.opcode().operation();
+        if operation == Operation::Cnp {
+            shared.counters.rp_cnp_handled += 1;
+            self.pacer.slow_down(now);
+            return Verdict::executed(None);
+        }
+        if path.met_congestion() {
+            shared.counters.np_ecn_marked_roce_packets += 1;
+            self.notify_congestion(now, path, packet);
+        }
+        if self.core.state == QpState::ReadyToReceive
+            && !std::mem::replace(&mut self.established, true)
+        {
+            shared.events.push_back(Event::Established(self.core.qpn));
+        }
+        let mut context = Context {
+            now,
+            qp: &self.core,
+            shared,
+        };
+        if operation.is_response() {
+            let verdict = self.requester.handle_response(&mut context, packet);
+            return Verdict {
+                fatal: self.settle_sends(shared),
+                ..verdict
+            };
+        }
+        let verdict = self
+            .responder
+            .handle_request(&mut context, path, packet, &mut facts);
+        if verdict.fatal {
+            self.fail(verdict.violation, shared);
+        }
+        verdict
+    }
+
+    fn notify_congestion(&mut self, now: Duration, path: &Path, packet: &Packet<'_>) {
+        let sender = packet
+            .headers
+            .deth
+            .map_or(self.core.attributes.peer_qpn, |deth| deth.source_qpn);
+        if !path.destination.is_multicast() {
+            let back = self
+                .core
+                .route_to(&Address::new(path.destination, path.source), sender);
+            self.notifier.saw_mark(now, back, sender);
+        }
+    }
+
+    /// Whether a turn might produce a packet.
+    pub fn may_send(&self) -> bool {
+        self.notifier.due.is_some() || self.responder.has_answers() || self.requester.has_unsent()
+    }
+
+    /// Sends one packet if one is due. Answers go before requests.
+    pub fn send_one(
+        &mut self,
+        now: Duration,
+        shared: &mut Resources,
+        outbox: &mut dyn Outbox,
+    ) -> Sent {
+        if let Some(cnp) = self.notifier.due.take() {
+            shared.counters.np_cnp_sent += 1;
+            outbox.send_headers(&cnp.0, &Headers::cnp(cnp.1));
+            return Sent::Control;
+        }
+        let data_allowed = self.pacer.holds_until(now).is_none();
+        let mut context = Context {
+            now,
+            qp: &self.core,
+            shared,
+        };
+        let sent = match self.responder.send_one(&mut context, data_allowed, outbox) {
+            Ok(Sent::Nothing) if data_allowed && self.requester.has_unsent() => {
+                let sent = self.requester.send_one(&mut context, outbox);
+                self.settle_sends(shared);
+                sent
+            }
+            Ok(sent) => sent,
+            Err(fault) => {
+                self.fail(Some(fault), shared);
+                Sent::Control
+            }
+        };
+        if sent == Sent::Data {
+            self.pacer.sent(now);
+        }
+        sent
+    }
+
+    pub fn handle_timeout(&mut self, now: Duration, shared: &mut Resources) {
+        self.requester.handle_timeout(&mut Context {
+            now,
+            qp: &self.core,
+            shared,
+        });
+        self.settle_sends(shared);
+    }
+
+    pub fn next_wake(&self, now: Duration) -> Option<Duration> {
+        let paced = self.pacer.holds_until(now).filter(|_| self.may_send());
+        paced.into_iter().chain(self.requester.deadline()).min()
+    }
+}

@@ -1,0 +1,107 @@
+//! Completion queues and receive queues.
+
+use std::collections::VecDeque;
+
+use super::{Completion, ReceiveRequest, VerbError};
+use crate::rules::Status;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct CqId(pub(super) u32);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SrqId(pub(super) u32);
+
+/// Which completion raises an event next. The later one here takes in the earlier.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Notify {
+    /// A solicited receive, or a failure.
+    Solicited,
+    Any,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct CompletionQueue {
+    pub capacity: usize,
+    pub entries: VecDeque<Completion>,
+    pub armed: Option<Notify>,
+    pub overrun: bool,
+    /// How many send and receive queues complete into it.
+    pub users: usize,
+}
+
+impl CompletionQueue {
+    /// Adds a completion, and says whether that is the one that somebody waits for.
+    pub fn push(&mut self, completion: Completion) -> bool {
+        self.entries.push_back(completion);
+        let urgent = completion.solicited || completion.status != Status::Success;
+        self.armed
+            .take_if(|notify| *notify == Notify::Any || urgent)
+            .is_some()
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct ReceiveQueue {
+    pub capacity: usize,
+    /// Each request with how many times it stands there.
+    entries: VecDeque<(ReceiveRequest, u64)>,
+    posted: u64,
+}
+
+impl ReceiveQueue {
+    pub fn new(capacity: usize) -> ReceiveQueue {
+        ReceiveQueue {
+            capacity,
+            ..ReceiveQueue::default()
+        }
+    }
+
+    pub fn post(&mut self, request: ReceiveRequest, times: u64) -> Result<(), VerbError> {
+        if self.entries.len() >= self.capacity {
+            return Err(VerbError::QueueFull {
+                queue: "receive",
+                depth: self.capacity,
+            });
+        }
+        let times = times.min(u64::MAX - self.posted);
+        if times > 0 {
+            self.entries.push_back((request, times));
+            self.posted += times;
+        }
+        Ok(())
+    }
+
+    pub fn posted(&self) -> u64 {
+        self.posted
+    }
+
+    pub fn peek(&self) -> Option<&ReceiveRequest> {
+        self.entries.front().map(|(request, _)| request)
+    }
+
+    pub fn take(&mut self) -> Option<ReceiveRequest> {
+        let (request, times) = self.entries.front_mut()?;
+        self.posted -= 1;
+        *times -= 1;
+        if *times > 0 {
+            Some(request.clone())
+        } else {
+            self.entries.pop_front().map(|(request, _)| request)
+        }
+    }
+
+    /// Empties the queue. A repeated request comes out once.
+    pub fn drain(&mut self) -> impl Iterator<Item = ReceiveRequest> {
+        self.posted = 0;
+        self.entries.drain(..).map(|(request, _)| request)
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct SharedReceiveQueue {
+    pub domain: super::DomainId,
+    pub queue: ReceiveQueue,
+    /// An event is raised, once, when fewer than this are left. Zero when not armed.
+    pub limit: u32,
+    pub users: usize,
+}

@@ -1,0 +1,166 @@
+//! The requester: the send queue, from posting to completion.
+//!
+//! Packets are counted from 0 in 64 bits, so that nothing here wraps. A packet's PSN is the
+//! first PSN plus that count.
+
+mod credits;
+mod recovery;
+mod transmit;
+mod work;
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use credits::CreditGate;
+use work::Work;
+
+use super::qp::Core;
+use super::resources::Resources;
+use super::{Completion, Event, QpErrorKind, SendRequest, VerbError};
+use crate::rules::{QpState, Status, Violation};
+use crate::wire::Psn;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Timer {
+    #[default]
+    Idle,
+    AwaitingAck(Duration),
+    /// Nothing is sent until then.
+    RnrWait(Duration),
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Requester {
+    queue: VecDeque<Work>,
+    /// The place in the queue of the request that `next` belongs to.
+    cursor: usize,
+    /// The oldest packet that is not acknowledged.
+    acked: u64,
+    /// The packet to send next. It is below `sent` while going back.
+    next: u64,
+    /// The first packet that was never sent.
+    sent: u64,
+    /// The first packet that no posted request has.
+    assigned: u64,
+    /// The READs and atomics before the cursor.
+    reads_in_flight: u32,
+    timer: Timer,
+    retries_used: u8,
+    rnr_retries_used: u8,
+    /// A gap at `acked` has been acted on, so further signs of it are ignored.
+    recovering: bool,
+    peer_answered: bool,
+    credits: CreditGate,
+}
+
+impl Requester {
+    pub fn post(&mut self, qp: &Core, request: SendRequest) -> Result<(), VerbError> {
+        if matches!(
+            qp.state,
+            QpState::Reset | QpState::Init | QpState::ReadyToReceive
+        ) {
+            return Err(VerbError::CannotPost {
+                what: "a send",
+                state: qp.state,
+                needed: QpState::ReadyToSend,
+            });
+        }
+        if self.queue.len() >= qp.config.send_depth {
+            return Err(VerbError::QueueFull {
+                queue: "send",
+                depth: qp.config.send_depth,
+            });
+        }
+        let mut work = Work::new(qp, request, self.assigned)?;
+        work.receives_before = self.credits.count_posted(work.takes_receive());
+        self.assigned = work.end;
+        self.queue.push_back(work);
+        Ok(())
+    }
+
+    pub fn pending(&self) -> usize {
+        self.queue.len()
+    }
+
+    pub fn has_unsent(&self) -> bool {
+        self.cursor < self.queue.len()
+    }
+
+    /// Whether every request that was begun has completed.
+    pub fn is_drained(&self) -> bool {
+        self.queue.front().is_none_or(|work| !work.begun)
+    }
+
+    pub fn next_psn(&self, qp: &Core) -> Psn {
+        psn_of(qp, self.sent)
+    }
+
+    pub fn deadline(&self) -> Option<Duration> {
+        match self.timer {
+            Timer::Idle => None,
+            Timer::AwaitingAck(time) | Timer::RnrWait(time) => Some(time),
+        }
+    }
+
+    /// Completes the requests that are done, in order, up to one that has failed.
+    pub fn retire(&mut self, qp: &Core, shared: &mut Resources) -> Result<(), Violation> {
+        let acked = self.acked;
+        while let Some(work) = self
+            .queue
+            .pop_front_if(|work| work.failure.is_some() || (work.begun && work.end <= acked))
+        {
+            if self.cursor > 0 {
+                self.cursor -= 1;
+                self.reads_in_flight -= u32::from(work.needs_own_response());
+            }
+            let (id, kind) = (work.request.id, work.request.action.kind());
+            if let Some((status, violation)) = work.failure {
+                shared.complete_failed(
+                    qp.config.send_cq,
+                    Completion::failure(id, qp.qpn, kind, status, Some(violation)),
+                );
+                return Err(violation);
+            }
+            if work.request.signaled {
+                shared
+                    .complete(
+                        qp.config.send_cq,
+                        Completion::success(id, qp.qpn, kind, work.len),
+                    )
+                    .inspect_err(|violation| {
+                        shared.events.push_back(Event::QpError {
+                            qpn: qp.qpn,
+                            kind: QpErrorKind::Fatal,
+                            violation: *violation,
+                        });
+                    })?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Fails every request that is left.
+    pub fn flush(&mut self, qp: &Core, shared: &mut Resources) {
+        for work in self.queue.drain(..) {
+            // One that was sent and refused keeps the peer's reason.
+            let status = work
+                .failure
+                .filter(|(_, why)| matches!(why, Violation::Naked { .. }))
+                .map_or(Status::Flushed, |(status, _)| status);
+            let flushed = Completion::failure(
+                work.request.id,
+                qp.qpn,
+                work.request.action.kind(),
+                status,
+                qp.fault,
+            );
+            shared.complete_failed(qp.config.send_cq, flushed);
+        }
+        (self.cursor, self.reads_in_flight, self.timer) = (0, 0, Timer::Idle);
+        (self.acked, self.next, self.assigned) = (self.sent, self.sent, self.sent);
+    }
+}
+
+fn psn_of(qp: &Core, packet: u64) -> Psn {
+    qp.attributes.send_psn + packet as u32
+}

@@ -1,0 +1,146 @@
+//! Turns the request at the cursor into its next packet.
+
+use super::work::Work;
+use super::{Requester, Timer, psn_of};
+use crate::rules::{Access, QpState, Status, Violation};
+use crate::transport::qp::{Context, Sent};
+use crate::transport::{Action, Data, Outbox};
+use crate::wire::{Operation, Position, Psn, Transport};
+
+impl Requester {
+    /// Sends one packet, after any work before it that stays on this side.
+    pub(in crate::transport) fn send_one(
+        &mut self,
+        context: &mut Context<'_>,
+        outbox: &mut dyn Outbox,
+    ) -> Sent {
+        while self
+            .queue
+            .get(self.cursor)
+            .is_some_and(|work| self.may_proceed(context, work))
+        {
+            let work = &mut self.queue[self.cursor];
+            if !std::mem::replace(&mut work.begun, true) {
+                work.failure = begin(context, work).err();
+            }
+            if work.failure.is_some() {
+                break;
+            }
+            if work.operation().is_none() {
+                self.cursor += 1;
+                continue;
+            }
+            match self.send_packet(context, outbox) {
+                Ok(()) => return Sent::Data,
+                Err(violation) => {
+                    self.queue[self.cursor].failure = Some((Status::LocalProtection, violation))
+                }
+            }
+        }
+        Sent::Nothing
+    }
+
+    fn may_proceed(&self, context: &Context<'_>, work: &Work) -> bool {
+        let attributes = &context.qp.attributes;
+        let is_read = work.needs_own_response();
+        let draining = context.qp.state == QpState::SendDrained && !work.begun;
+        let fenced = work.request.fence && self.reads_in_flight > 0;
+        let too_deep = is_read && self.reads_in_flight >= attributes.initiator_depth.into();
+        let window_full = self.next - self.acked >= context.shared.settings.window.into()
+            || (is_read && work.end - self.acked > Psn::WINDOW.into());
+        let waiting = matches!(self.timer, Timer::RnrWait(_)) || self.credits.is_closed();
+        work.failure.is_none() && !(draining || fenced || too_deep || window_full || waiting)
+    }
+
+    fn send_packet(
+        &mut self,
+        context: &Context<'_>,
+        outbox: &mut dyn Outbox,
+    ) -> Result<(), Violation> {
+        let (qp, work) = (context.qp, &self.queue[self.cursor]);
+        let mtu = qp.attributes.mtu.bytes();
+        let offset = (self.next - work.first) as u32 * mtu;
+        let after = if work.needs_own_response() {
+            work.end
+        } else {
+            self.next + 1
+        };
+        let position = Position::new(offset == 0, after == work.end);
+        let payload_len = if work.stores_result() {
+            0
+        } else {
+            (work.len - offset).min(mtu)
+        };
+
+        let mut headers = work.headers(qp, psn_of(qp, self.next), position, offset);
+        if qp.is_reliable() {
+            let begins_send = position.starts() && work.operation() == Some(Operation::Send);
+            let probes = begins_send && self.credits.begin_send(work.receives_before, self.next);
+            // Several ACKs per window keep it open.
+            let interval = u64::from(context.shared.settings.window / 4).max(1);
+            headers.bth.ack_req = position.ends() || probes || after.is_multiple_of(interval);
+        }
+        let route = match &work.request.destination {
+            Some(to) if qp.config.transport == Transport::Ud => qp.route_to(&to.address, to.qpn),
+            _ => qp.route(),
+        };
+        outbox.send(&route, &headers, payload_len as usize, |payload| {
+            fill(context, work, offset, payload)
+        })?;
+
+        if position.ends() {
+            self.cursor += 1;
+            self.reads_in_flight += u32::from(work.needs_own_response());
+        }
+        self.next = after;
+        self.sent = self.sent.max(after);
+        if !qp.is_reliable() {
+            self.acked = after;
+        } else if self.timer == Timer::Idle {
+            self.restart_timer(context);
+        }
+        Ok(())
+    }
+}
+
+/// What happens once, before a request's first packet.
+fn begin(context: &mut Context<'_>, work: &Work) -> Result<(), (Status, Violation)> {
+    let (keys, asker) = (&mut context.shared.keys, context.qp.asker());
+    let needed = if work.stores_result() {
+        Access::LOCAL_WRITE
+    } else {
+        Access::empty()
+    };
+    match work.request.action {
+        Action::Bind(bind) => keys
+            .bind(asker, bind)
+            .map_err(|why| (Status::WindowBind, why)),
+        Action::Invalidate(key) => keys
+            .invalidate(asker, key)
+            .map_err(|why| (Status::LocalQpOperation, why)),
+        _ => keys
+            .check_local(asker.domain, work.request.data.segments(), needed)
+            .map_err(|why| (Status::LocalProtection, why)),
+    }
+}
+
+fn fill(
+    context: &Context<'_>,
+    work: &Work,
+    offset: u32,
+    payload: &mut [u8],
+) -> Result<(), Violation> {
+    match (&work.request.action, &work.request.data) {
+        (Action::AtomicWrite { bytes, .. }, _) => payload.copy_from_slice(bytes),
+        (_, Data::Inline(bytes)) => {
+            payload.copy_from_slice(&bytes[offset as usize..][..payload.len()])
+        }
+        (_, Data::Segments(segments)) => {
+            context
+                .shared
+                .keys
+                .gather(context.qp.config.domain, segments, offset, payload)?
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,70 @@
+//! What the queue pairs of one engine share.
+
+use std::collections::VecDeque;
+
+use rustc_hash::FxHashMap;
+
+use super::keys::Keys;
+use super::queues::{CompletionQueue, SharedReceiveQueue};
+use super::{Completion, Counters, CqId, Event, SrqId};
+use crate::rules::{Status, Violation};
+use crate::wire::Mtu;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Settings {
+    /// The largest path MTU that the link carries, and so the largest datagram.
+    pub link_mtu: Mtu,
+    /// How many PSNs of one queue pair may await their answer before it sends more.
+    pub window: u32,
+    /// Answer the retry of a READ's tail with a fresh First or Only. rxe goes on with Middle
+    /// and Last, and a ConnectX is reported to accept nothing else.
+    pub read_retry_restarts: bool,
+}
+
+impl Default for Settings {
+    fn default() -> Settings {
+        Settings {
+            link_mtu: Mtu::Mtu4096,
+            window: 128,
+            read_retry_restarts: false,
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Resources {
+    pub settings: Settings,
+    pub keys: Keys,
+    pub cqs: FxHashMap<CqId, CompletionQueue>,
+    pub srqs: FxHashMap<SrqId, SharedReceiveQueue>,
+    pub events: VecDeque<Event>,
+    pub counters: Counters,
+}
+
+impl Resources {
+    pub fn complete(&mut self, cq: Option<CqId>, completion: Completion) -> Result<(), Violation> {
+        if completion.status != Status::Success {
+            self.counters.count_failure(&completion);
+        }
+        let Some((id, queue)) = cq.and_then(|id| Some((id, self.cqs.get_mut(&id)?))) else {
+            return Ok(());
+        };
+        if queue.entries.len() >= queue.capacity {
+            if !std::mem::replace(&mut queue.overrun, true) {
+                self.events.push_back(Event::CqOverrun(id));
+            }
+            return Err(Violation::CqOverrun {
+                capacity: queue.capacity,
+            });
+        }
+        if queue.push(completion) {
+            self.events.push_back(Event::Completion(id));
+        }
+        Ok(())
+    }
+
+    /// For a queue pair that has failed already, and so has nothing more to lose by an overrun.
+    pub fn complete_failed(&mut self, cq: Option<CqId>, completion: Completion) {
+        let _overrun_has_its_event = self.complete(cq, completion);
+    }
+}

@@ -1,0 +1,313 @@
+//! The answers that have yet to leave, in PSN order, and those that may be asked for again.
+
+use std::collections::VecDeque;
+
+use crate::rules::{Access, Violation};
+use crate::transport::qp::{Context, Sent};
+use crate::transport::{Outbox, Reply};
+use crate::wire::{
+    Aeth, Headers, Mtu, Nak, Opcode, Operation, Packet, Position, Psn, Reth, Syndrome,
+};
+
+/// What the response to a READ or an atomic carries.
+#[derive(Clone, Copy, Debug)]
+pub(super) enum Body {
+    /// The bytes still to send. They are read only as they leave.
+    Data {
+        rest: Reth,
+        starts: bool,
+    },
+    Original(u64),
+}
+
+impl Body {
+    pub fn data(target: Reth) -> Body {
+        Body::Data {
+            rest: target,
+            starts: true,
+        }
+    }
+
+    pub fn packets(self, mtu: Mtu) -> u32 {
+        match self {
+            Body::Data { rest, .. } => mtu.packets(rest.len),
+            Body::Original(_) => 1,
+        }
+    }
+
+    fn reply(self, psn: Psn, mtu: Mtu) -> Reply {
+        match self {
+            Body::Data { rest, .. } => Reply::ReadResponse {
+                psn,
+                len: rest.len,
+                packets: self.packets(mtu),
+            },
+            Body::Original(original) => Reply::AtomicResult { psn, original },
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Response {
+    /// The PSN at which the request was first executed.
+    request: Psn,
+    body: Body,
+    /// A repeat does not count against the responder's depth.
+    repeat: bool,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Answer {
+    psn: Psn,
+    aeth: Aeth,
+    /// `None` for an ACK or a NAK.
+    response: Option<Response>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Remembered {
+    psn: Psn,
+    operation: Operation,
+    body: Body,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Answers {
+    due: VecDeque<Answer>,
+    /// The latest READs and atomics, as many as the responder's depth.
+    history: VecDeque<Remembered>,
+}
+
+impl Answers {
+    /// Past this, a NAK too gives way to the next answer, so that a blocked link costs no memory.
+    const BACKLOG: usize = 1024;
+
+    pub fn is_empty(&self) -> bool {
+        self.due.is_empty()
+    }
+
+    /// How many READs and atomics have not been answered in full even once.
+    pub fn unanswered(&self) -> u32 {
+        self.due
+            .iter()
+            .filter(|answer| answer.response.is_some_and(|response| !response.repeat))
+            .count() as u32
+    }
+
+    pub fn drop_data(&mut self) {
+        self.due.retain(|answer| {
+            !matches!(
+                answer.response,
+                Some(Response {
+                    body: Body::Data { .. },
+                    ..
+                })
+            )
+        });
+    }
+
+    /// Queues an ACK or a NAK. An ACK that has not left yet is covered by the next ACK.
+    pub fn acknowledge(&mut self, psn: Psn, aeth: Aeth) -> Reply {
+        let crowded = self.due.len() >= Self::BACKLOG;
+        let is_covered = |last: &mut Answer| {
+            last.response.is_none()
+                && (crowded || (last.aeth.syndrome.is_ack() && aeth.syndrome.is_ack()))
+        };
+        self.due.pop_back_if(is_covered);
+        self.due.push_back(Answer {
+            psn,
+            aeth,
+            response: None,
+        });
+        Reply::Acknowledge { psn, aeth }
+    }
+
+    /// Queues the response to a new request, and remembers it.
+    pub fn respond(
+        &mut self,
+        context: &Context<'_>,
+        request: &Packet<'_>,
+        aeth: Aeth,
+        body: Body,
+    ) -> Reply {
+        let psn = request.psn();
+        while self.history.len() >= context.qp.attributes.responder_depth.into() {
+            let Some(forgotten) = self.history.pop_front() else {
+                break;
+            };
+            self.withdraw(forgotten.psn);
+        }
+        self.history.push_back(Remembered {
+            psn,
+            operation: request.opcode().operation(),
+            body,
+        });
+        self.due.push_back(Answer {
+            psn,
+            aeth,
+            response: Some(Response {
+                request: psn,
+                body,
+                repeat: false,
+            }),
+        });
+        body.reply(psn, context.qp.attributes.mtu)
+    }
+
+    fn withdraw(&mut self, request: Psn) {
+        self.due.retain(|answer| {
+            answer
+                .response
+                .is_none_or(|response| response.request != request)
+        });
+    }
+
+    /// Queues the response to a duplicate, in place of what is left of the earlier one.
+    pub fn respond_again(
+        &mut self,
+        context: &Context<'_>,
+        duplicate: &Packet<'_>,
+        aeth: Aeth,
+    ) -> Option<Reply> {
+        let (psn, mtu) = (duplicate.psn(), context.qp.attributes.mtu);
+        let original = *self
+            .history
+            .iter()
+            .rfind(|original| psn.since(original.psn) < original.body.packets(mtu))?;
+        let body = match (duplicate.opcode().operation(), original.body) {
+            (operation, _) if operation != original.operation => return None,
+            (Operation::Read, Body::Data { rest: whole, .. }) => {
+                let skipped = psn.since(original.psn);
+                let asked = duplicate
+                    .headers
+                    .reth
+                    .filter(|asked| is_part(*asked, whole, skipped, mtu))?;
+                Body::Data {
+                    rest: asked,
+                    starts: skipped == 0 || context.shared.settings.read_retry_restarts,
+                }
+            }
+            (_, body) => body,
+        };
+        self.withdraw(original.psn);
+        let place = self
+            .due
+            .iter()
+            .position(|answer| !answer.psn.is_before(psn))
+            .unwrap_or(self.due.len());
+        self.due.insert(
+            place,
+            Answer {
+                psn,
+                aeth,
+                response: Some(Response {
+                    request: original.psn,
+                    body,
+                    repeat: true,
+                }),
+            },
+        );
+        Some(body.reply(psn, mtu))
+    }
+
+    /// Sends the next packet. If a READ's key has gone meanwhile, a NAK takes the place of
+    /// everything that is left.
+    pub fn send_one(
+        &mut self,
+        context: &Context<'_>,
+        data_allowed: bool,
+        outbox: &mut dyn Outbox,
+    ) -> Result<Sent, Violation> {
+        let Some(answer) = self.due.front_mut() else {
+            return Ok(Sent::Nothing);
+        };
+        let (psn, aeth, route) = (answer.psn, answer.aeth, context.qp.route());
+        let headers = |opcode| Headers {
+            aeth: Some(aeth),
+            ..Headers::new(opcode, context.qp.attributes.peer_qpn, psn)
+        };
+        let Some(Response {
+            body: Body::Data { rest, starts },
+            ..
+        }) = &mut answer.response
+        else {
+            let headers = match answer.response.map(|response| response.body) {
+                Some(Body::Original(original)) => Headers {
+                    atomic_ack: Some(original),
+                    ..headers(Opcode::ATOMIC_ACKNOWLEDGE)
+                },
+                _ => headers(Opcode::ACKNOWLEDGE),
+            };
+            outbox.send_headers(&route, &headers);
+            self.due.pop_front();
+            return Ok(Sent::Control);
+        };
+        if !data_allowed {
+            return Ok(Sent::Nothing);
+        }
+        let part = Reth {
+            len: rest.len.min(context.qp.attributes.mtu.bytes()),
+            ..*rest
+        };
+        let position = Position::new(*starts, part.len == rest.len);
+        let sent = outbox.send(
+            &route,
+            &headers(response_opcode(position)),
+            part.len as usize,
+            |payload| read(context, part, payload),
+        );
+        if let Err(violation) = sent {
+            self.due.clear();
+            self.acknowledge(
+                psn,
+                Aeth {
+                    syndrome: Syndrome::Nak(Nak::RemoteAccess),
+                    ..aeth
+                },
+            );
+            return Err(violation);
+        }
+        (rest.va, rest.len, *starts) = (
+            rest.va.wrapping_add(part.len.into()),
+            rest.len - part.len,
+            false,
+        );
+        answer.psn += 1;
+        if position.ends() {
+            self.due.pop_front();
+        }
+        Ok(Sent::Data)
+    }
+}
+
+fn response_opcode(position: Position) -> Opcode {
+    match position {
+        Position::First => Opcode::READ_RESPONSE_FIRST,
+        Position::Middle => Opcode::READ_RESPONSE_MIDDLE,
+        Position::Last => Opcode::READ_RESPONSE_LAST,
+        Position::Only => Opcode::READ_RESPONSE_ONLY,
+    }
+}
+
+fn read(context: &Context<'_>, part: Reth, payload: &mut [u8]) -> Result<(), Violation> {
+    if part.len > 0 {
+        let (memory, offset) =
+            context
+                .shared
+                .keys
+                .remote(context.qp.asker(), part, Access::REMOTE_READ)?;
+        memory.read(offset, payload);
+    }
+    Ok(())
+}
+
+/// Whether a repeated READ stays within the bytes and the PSNs of the original.
+fn is_part(asked: Reth, whole: Reth, skipped: u32, mtu: Mtu) -> bool {
+    let end = asked
+        .va
+        .checked_sub(whole.va)
+        .and_then(|offset| offset.checked_add(asked.len.into()));
+    let inside = asked.rkey == whole.rkey && end.is_some_and(|end| end <= whole.len.into());
+    (inside || (asked.len == 0 && whole.len == 0))
+        && skipped + mtu.packets(asked.len) <= mtu.packets(whole.len)
+}

@@ -1,0 +1,275 @@
+//! The responder: judges each request, has it executed, and decides the answer.
+
+mod answers;
+mod execute;
+mod receives;
+
+use answers::{Answers, Body};
+use receives::Receives;
+
+use super::qp::{Context, Core, Sent};
+use super::resources::Resources;
+use super::{
+    Event, Outbox, Outcome, Path, QpConfig, QpErrorKind, ReceiveRequest, Reply, VerbError, Verdict,
+};
+use crate::rules::request::{REQUEST_CHECKS, keyed_target, psn_in_sequence};
+use crate::rules::{self, Facts, OpenMessage, ReadLoad, Refusal, Status, Violation};
+use crate::wire::{Aeth, Nak, Packet, Psn, Reth, Syndrome, Transport};
+
+#[derive(Debug)]
+pub(super) struct Responder {
+    expected: Psn,
+    /// How many messages are finished.
+    msn: u32,
+    /// The requester has been told to go back to `expected`, and is not told twice.
+    gap_reported: bool,
+    message: OpenMessage,
+    /// The open WRITE's RETH.
+    write: Reth,
+    receives: Receives,
+    answers: Answers,
+}
+
+impl Responder {
+    pub fn new(config: &QpConfig, expected: Psn) -> Responder {
+        Responder {
+            expected,
+            msn: 0,
+            gap_reported: false,
+            message: OpenMessage::None,
+            write: Reth::default(),
+            receives: Receives::new(config.receives),
+            answers: Answers::default(),
+        }
+    }
+
+    pub fn expected_psn(&self) -> Psn {
+        self.expected
+    }
+
+    /// Awaits a new message at `psn`.
+    pub fn expect(&mut self, psn: Psn) {
+        (self.expected, self.gap_reported, self.message) = (psn, false, OpenMessage::None);
+    }
+
+    pub fn post(&mut self, request: ReceiveRequest, times: u64) -> Result<(), VerbError> {
+        self.receives.post(request, times)
+    }
+
+    pub fn flush(&mut self, qp: &Core, shared: &mut Resources) {
+        self.receives.flush(qp, shared);
+    }
+
+    /// Drops the READ responses that have not left, since their memory may be about to go.
+    pub fn stop_reading(&mut self) {
+        self.answers.drop_data();
+    }
+
+    pub fn has_answers(&self) -> bool {
+        !self.answers.is_empty()
+    }
+
+    pub fn send_one(
+        &mut self,
+        context: &mut Context<'_>,
+        data_allowed: bool,
+        outbox: &mut dyn Outbox,
+    ) -> Result<Sent, Violation> {
+        self.answers
+            .send_one(context, data_allowed, outbox)
+            .inspect_err(|violation| raise(context, *violation))
+    }
+
+    /// `facts` holds those of the queue pair, and gains the responder's.
+    pub fn handle_request(
+        &mut self,
+        context: &mut Context<'_>,
+        path: &Path,
+        packet: &Packet<'_>,
+        facts: &mut Facts,
+    ) -> Verdict {
+        let transport = context.qp.config.transport;
+        // Without retransmission, any new message is as good as the expected one.
+        if transport == Transport::Ud
+            || (transport == Transport::Uc && packet.opcode().position().starts())
+        {
+            self.expect(packet.psn());
+        }
+        self.add_facts(context, packet, facts);
+        let executed = psn_in_sequence(packet, facts)
+            .into_result()
+            .and_then(|()| rules::apply(&REQUEST_CHECKS, packet, facts))
+            .and_then(|()| self.execute(context, path, packet));
+        match executed {
+            Ok(body) => self.accept(context, path, packet, body),
+            Err(violation) if transport == Transport::Rc => self.refuse(context, packet, violation),
+            Err(violation) => self.abandon_message(context, violation),
+        }
+    }
+
+    fn add_facts(&self, context: &Context<'_>, packet: &Packet<'_>, facts: &mut Facts) {
+        facts.expected_psn = Some(self.expected);
+        facts.message = Some(self.message);
+        facts.receive = Some(self.receives.next(context.shared));
+        facts.key = keyed_target(&packet.headers).map(|target| {
+            context
+                .shared
+                .keys
+                .grant(context.qp.asker(), target.rkey)
+                .key
+        });
+        facts.reads = packet
+            .opcode()
+            .operation()
+            .needs_own_response()
+            .then(|| ReadLoad {
+                unanswered: self.answers.unanswered(),
+                depth: context.qp.attributes.responder_depth.into(),
+            });
+    }
+
+    fn ack(&self) -> Aeth {
+        Aeth {
+            syndrome: Syndrome::Ack(self.receives.credits()),
+            msn: self.msn & Psn::MAX,
+        }
+    }
+
+    /// Moves on past a packet that was executed.
+    fn accept(
+        &mut self,
+        context: &mut Context<'_>,
+        path: &Path,
+        packet: &Packet<'_>,
+        body: Option<Body>,
+    ) -> Verdict {
+        let (psn, ends) = (packet.psn(), packet.opcode().position().ends());
+        let completed = if ends {
+            self.finish_message(context, path, packet)
+        } else {
+            Ok(())
+        };
+        if let Err(overrun @ Violation::CqOverrun { .. }) = completed {
+            raise(context, overrun);
+            return Verdict {
+                fatal: true,
+                ..Verdict::dropped(overrun)
+            };
+        }
+        self.message = self.message.after(packet);
+        self.expected = psn + body.map_or(1, |body| body.packets(context.qp.attributes.mtu));
+        self.msn = self.msn.wrapping_add(ends.into());
+        self.gap_reported = false;
+
+        let aeth = self.ack();
+        let reply = match body {
+            Some(body) => Some(self.answers.respond(context, packet, aeth, body)),
+            None if packet.headers.bth.ack_req && context.qp.is_reliable() => {
+                Some(self.answers.acknowledge(psn, aeth))
+            }
+            None => None,
+        };
+        // A key that cannot be invalidated fails the queue pair only after the data has arrived.
+        Verdict {
+            violation: completed.err(),
+            fatal: completed.is_err(),
+            ..Verdict::executed(reply)
+        }
+    }
+
+    fn refuse(
+        &mut self,
+        context: &mut Context<'_>,
+        packet: &Packet<'_>,
+        violation: Violation,
+    ) -> Verdict {
+        let syndrome = match violation.refusal() {
+            Refusal::Repeat => return self.repeat(context, packet, violation),
+            Refusal::Silence => return Verdict::dropped(violation),
+            Refusal::SequenceNak if self.gap_reported => return Verdict::dropped(violation),
+            Refusal::SequenceNak => Syndrome::Nak(Nak::Sequence),
+            Refusal::RnrNak => Syndrome::Rnr(context.qp.attributes.rnr_timer),
+            Refusal::Fatal(nak) => {
+                self.report_fatal(context, violation);
+                Syndrome::Nak(nak)
+            }
+        };
+        self.gap_reported = true;
+        let reply = self.answers.acknowledge(
+            self.expected,
+            Aeth {
+                syndrome,
+                ..self.ack()
+            },
+        );
+        let fatal = matches!(violation.refusal(), Refusal::Fatal(_));
+        Verdict {
+            fatal,
+            ..Verdict::answered(Outcome::Naked, violation, reply)
+        }
+    }
+
+    fn repeat(
+        &mut self,
+        context: &Context<'_>,
+        packet: &Packet<'_>,
+        duplicate: Violation,
+    ) -> Verdict {
+        let (opcode, aeth) = (packet.opcode(), self.ack());
+        let reply: Option<Reply> = match opcode.operation() {
+            operation if operation.needs_own_response() => {
+                self.answers.respond_again(context, packet, aeth)
+            }
+            operation if operation.carries_payload() => {
+                Some(self.answers.acknowledge(self.expected - 1, aeth))
+            }
+            _ => None,
+        };
+        match reply {
+            Some(reply) => Verdict::answered(Outcome::Duplicate, duplicate, reply),
+            None => Verdict::dropped(Violation::DuplicateUnmatched {
+                opcode,
+                psn: packet.psn(),
+            }),
+        }
+    }
+
+    /// UC and UD drop the message and go on, unless the fault is on this side.
+    fn abandon_message(&mut self, context: &mut Context<'_>, violation: Violation) -> Verdict {
+        if !matches!(violation, Violation::PsnDuplicate { .. }) {
+            self.message = OpenMessage::None;
+        }
+        let fatal = violation.refusal() == Refusal::Fatal(Nak::RemoteOperation);
+        if fatal {
+            self.report_fatal(context, violation);
+        }
+        Verdict {
+            fatal,
+            ..Verdict::dropped(violation)
+        }
+    }
+
+    /// Tells the program, through the receive that is involved or else by an event.
+    fn report_fatal(&mut self, context: &mut Context<'_>, violation: Violation) {
+        let status = match violation {
+            Violation::ReceiveTooSmall { .. } => Status::LocalLength,
+            _ if violation.rule() == rules::Rule::LkeyInvalid => Status::LocalProtection,
+            _ if matches!(self.message, OpenMessage::Send { .. }) => Status::RemoteInvalidRequest,
+            _ => return raise(context, violation),
+        };
+        self.receives.fail(context, status, violation);
+    }
+}
+
+fn raise(context: &mut Context<'_>, violation: Violation) {
+    let kind = match violation.refusal() {
+        Refusal::Fatal(Nak::InvalidRequest) => QpErrorKind::InvalidRequest,
+        Refusal::Fatal(Nak::RemoteAccess) => QpErrorKind::Access,
+        _ => QpErrorKind::Fatal,
+    };
+    context.shared.events.push_back(Event::QpError {
+        qpn: context.qp.qpn,
+        kind,
+        violation,
+    });
+}

@@ -1,0 +1,56 @@
+//! Which queue pairs have something to send, and which wait for a time.
+
+use std::collections::{BTreeSet, VecDeque};
+use std::time::Duration;
+
+use crate::wire::Qpn;
+
+/// A queue pair's own record of where it stands in the [`Schedule`].
+#[derive(Debug, Default)]
+pub(super) struct Booking {
+    pub in_turn: bool,
+    pub wake: Option<Duration>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Schedule {
+    pub turns: VecDeque<Qpn>,
+    wakes: BTreeSet<(Duration, Qpn)>,
+}
+
+impl Schedule {
+    pub fn give_turn(&mut self, qpn: Qpn, booking: &mut Booking) {
+        if !std::mem::replace(&mut booking.in_turn, true) {
+            self.turns.push_back(qpn);
+        }
+    }
+
+    /// An earlier wake is left standing, because an ACK timer moves on with every ACK and
+    /// waking in vain is cheaper than following it.
+    pub fn wake_by(&mut self, time: Duration, qpn: Qpn, booking: &mut Booking) {
+        if booking.wake.is_none_or(|booked| time < booked) {
+            if let Some(booked) = booking.wake.replace(time) {
+                self.wakes.remove(&(booked, qpn));
+            }
+            self.wakes.insert((time, qpn));
+        }
+    }
+
+    pub fn cancel(&mut self, qpn: Qpn, booking: &Booking) {
+        if booking.in_turn {
+            self.turns.retain(|waiting| *waiting != qpn);
+        }
+        if let Some(booked) = booking.wake {
+            self.wakes.remove(&(booked, qpn));
+        }
+    }
+
+    pub fn next_wake(&self) -> Option<Duration> {
+        self.wakes.first().map(|(time, _)| *time)
+    }
+
+    pub fn pop_due(&mut self, now: Duration) -> Option<Qpn> {
+        self.next_wake().filter(|time| *time <= now)?;
+        self.wakes.pop_first().map(|(_, qpn)| qpn)
+    }
+}

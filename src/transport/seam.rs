@@ -1,0 +1,142 @@
+//! Where the engine meets the network: framing and the ICRC stay on the other side.
+
+use std::net::IpAddr;
+
+use super::Address;
+use crate::wire::{Envelope, Headers, Icrc, Ip};
+
+const ECN_BITS: u8 = 0b11;
+
+/// How a packet arrived.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Path {
+    pub source: IpAddr,
+    pub destination: IpAddr,
+    /// DSCP and ECN.
+    pub traffic_class: u8,
+    pub hop_limit: u8,
+    pub flow_label: u32,
+    pub icrc: Icrc,
+}
+
+impl Path {
+    pub fn new(ip: &Ip, icrc: Icrc) -> Path {
+        let Ip {
+            source,
+            destination,
+            traffic_class,
+            hop_limit,
+            flow_label,
+            ..
+        } = *ip;
+        Path {
+            source,
+            destination,
+            traffic_class,
+            hop_limit,
+            flow_label,
+            icrc,
+        }
+    }
+
+    /// A packet that went along `route` and arrived as it was sent.
+    pub fn along(route: &Route) -> Path {
+        let Route {
+            source,
+            destination,
+            traffic_class,
+            hop_limit,
+            flow_label,
+            ..
+        } = *route;
+        Path {
+            source,
+            destination,
+            traffic_class,
+            hop_limit,
+            flow_label,
+            icrc: Icrc::Good,
+        }
+    }
+
+    pub(super) fn met_congestion(&self) -> bool {
+        self.traffic_class & ECN_BITS == ECN_BITS
+    }
+}
+
+/// How a packet is to leave.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Route {
+    pub source: IpAddr,
+    pub destination: IpAddr,
+    /// DSCP and ECN.
+    pub traffic_class: u8,
+    pub hop_limit: u8,
+    pub flow_label: u32,
+    pub source_port: u16,
+}
+
+impl Route {
+    pub(super) fn new(address: &Address, source_port: u16) -> Route {
+        Route {
+            source: address.local,
+            destination: address.peer,
+            traffic_class: address.traffic_class & !ECN_BITS | Envelope::ECT_0,
+            hop_limit: address.hop_limit,
+            flow_label: address.flow_label,
+            source_port,
+        }
+    }
+
+    /// With made-up MACs, for the caller to replace.
+    pub fn envelope(&self) -> Envelope {
+        let Route {
+            source,
+            destination,
+            traffic_class,
+            hop_limit,
+            flow_label,
+            source_port,
+        } = *self;
+        Envelope {
+            traffic_class,
+            hop_limit,
+            flow_label,
+            source_port,
+            ..Envelope::between(source, destination)
+        }
+    }
+}
+
+/// The caller's buffers, into which the engine builds packets.
+pub trait Outbox {
+    fn has_room(&self) -> bool;
+
+    /// Space for a packet of `len` bytes, from its BTH to its pad. Unless [`Self::commit`]
+    /// follows, it is not sent.
+    fn reserve(&mut self, route: &Route, len: usize) -> &mut [u8];
+
+    fn commit(&mut self);
+}
+
+impl dyn Outbox + '_ {
+    /// Builds one packet, unless `fill` cannot supply its payload.
+    pub(super) fn send<E>(
+        &mut self,
+        route: &Route,
+        headers: &Headers,
+        payload_len: usize,
+        fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        fill(headers.write(
+            payload_len,
+            self.reserve(route, headers.packet_len(payload_len)),
+        ))?;
+        self.commit();
+        Ok(())
+    }
+
+    pub(super) fn send_headers(&mut self, route: &Route, headers: &Headers) {
+        let Ok(()) = self.send::<std::convert::Infallible>(route, headers, 0, |_| Ok(()));
+    }
+}

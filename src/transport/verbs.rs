@@ -1,0 +1,322 @@
+//! The engine's control path: making and changing its objects, and posting work.
+//!
+//! The caller picks QPNs and keys, since a responder must answer to the numbers it is given.
+
+use std::net::IpAddr;
+
+use super::qp::Qp;
+use super::queues::{CompletionQueue, ReceiveQueue, SharedReceiveQueue};
+use super::{
+    Completion, CqId, DomainId, Engine, Notify, QpAttributes, QpChange, QpConfig, ReceiveRequest,
+    ReceiveSource, Region, SendRequest, SrqId, VerbError, WindowKind,
+};
+use crate::rules::{QpState, Violation};
+use crate::wire::{Psn, Qpn, Transport};
+
+/// A queue pair as it is now.
+#[derive(Clone, Copy, Debug)]
+pub struct QpStatus {
+    pub state: QpState,
+    pub attributes: QpAttributes,
+    /// What put it in the error state.
+    pub fault: Option<Violation>,
+    pub expected_psn: Psn,
+    /// The PSN of the next packet that was never sent.
+    pub next_psn: Psn,
+    /// Posted sends that have not completed.
+    pub sends_pending: usize,
+}
+
+/// Queue pairs.
+impl Engine {
+    fn qp_mut(&mut self, qpn: Qpn) -> Result<&mut Qp, VerbError> {
+        self.qps
+            .get_mut(&qpn)
+            .map(Box::as_mut)
+            .ok_or(VerbError::NoSuchQp(qpn))
+    }
+
+    pub fn has_qp(&self, qpn: Qpn) -> bool {
+        self.qps.contains_key(&qpn)
+    }
+
+    /// Makes a queue pair in RESET.
+    pub fn create_qp(&mut self, qpn: Qpn, config: QpConfig) -> Result<(), VerbError> {
+        self.insert_qp(Qp::reset(qpn, config, &self.shared))
+    }
+
+    /// Makes a queue pair that is in RTS at once.
+    pub fn open_qp(
+        &mut self,
+        qpn: Qpn,
+        config: QpConfig,
+        attributes: QpAttributes,
+    ) -> Result<(), VerbError> {
+        attributes.validate(
+            config.transport,
+            QpState::ReadyToSend,
+            self.shared.settings.link_mtu,
+        )?;
+        self.insert_qp(Qp::new(qpn, config, attributes, QpState::ReadyToSend))
+    }
+
+    fn insert_qp(&mut self, qp: Qp) -> Result<(), VerbError> {
+        let (qpn, config) = (qp.core.qpn, qp.core.config);
+        if self.has_qp(qpn) {
+            return Err(VerbError::QpnTaken(qpn));
+        }
+        for cq in [config.send_cq, config.receive_cq].into_iter().flatten() {
+            self.cq_mut(cq)?;
+        }
+        if let ReceiveSource::Shared(srq) = config.receives {
+            self.srq_mut(srq)?;
+        }
+        self.count_users(&config, 1);
+        self.qps.insert(qpn, Box::new(qp));
+        Ok(())
+    }
+
+    fn count_users(&mut self, config: &QpConfig, change: isize) {
+        for cq in [config.send_cq, config.receive_cq].into_iter().flatten() {
+            self.shared
+                .cqs
+                .entry(cq)
+                .and_modify(|cq| cq.users = cq.users.wrapping_add_signed(change));
+        }
+        if let ReceiveSource::Shared(srq) = config.receives {
+            self.shared
+                .srqs
+                .entry(srq)
+                .and_modify(|srq| srq.users = srq.users.wrapping_add_signed(change));
+        }
+    }
+
+    /// Posted work is forgotten, not flushed.
+    pub fn destroy_qp(&mut self, qpn: Qpn) -> Result<(), VerbError> {
+        let qp = self.qps.remove(&qpn).ok_or(VerbError::NoSuchQp(qpn))?;
+        self.count_users(&qp.core.config, -1);
+        self.schedule.cancel(qpn, &qp.booking);
+        self.shared.keys.unbind_windows_of(qpn);
+        self.groups.retain(|_, members| {
+            members.retain(|member| *member != qpn);
+            !members.is_empty()
+        });
+        Ok(())
+    }
+
+    pub fn modify_qp(&mut self, qpn: Qpn, change: &QpChange) -> Result<(), VerbError> {
+        let qp = self.qps.get_mut(&qpn).ok_or(VerbError::NoSuchQp(qpn))?;
+        qp.modify(change, &mut self.shared)?;
+        if qp.may_send() {
+            self.schedule.give_turn(qpn, &mut qp.booking);
+        }
+        Ok(())
+    }
+
+    pub fn query_qp(&self, qpn: Qpn) -> Option<QpStatus> {
+        let qp = self.qps.get(&qpn)?;
+        Some(QpStatus {
+            state: qp.core.state,
+            attributes: qp.core.attributes,
+            fault: qp.core.fault,
+            expected_psn: qp.responder.expected_psn(),
+            next_psn: qp.requester.next_psn(&qp.core),
+            sends_pending: qp.requester.pending(),
+        })
+    }
+
+    /// Gives up on what was lost: the responder forgets any open message and expects `psn`.
+    pub fn resynchronise(&mut self, qpn: Qpn, psn: Psn) -> Result<(), VerbError> {
+        self.qp_mut(qpn).map(|qp| qp.responder.expect(psn))
+    }
+
+    pub fn post_send(&mut self, qpn: Qpn, request: SendRequest) -> Result<(), VerbError> {
+        let qp = self.qps.get_mut(&qpn).ok_or(VerbError::NoSuchQp(qpn))?;
+        qp.requester.post(&qp.core, request)?;
+        match qp.core.state {
+            QpState::Error | QpState::SendError => qp.requester.flush(&qp.core, &mut self.shared),
+            _ => self.schedule.give_turn(qpn, &mut qp.booking),
+        }
+        Ok(())
+    }
+
+    pub fn post_receive(&mut self, qpn: Qpn, request: ReceiveRequest) -> Result<(), VerbError> {
+        self.post_receives(qpn, request, 1)
+    }
+
+    /// Posts the same receive `times` times, in one place of the queue.
+    pub fn post_receives(
+        &mut self,
+        qpn: Qpn,
+        request: ReceiveRequest,
+        times: u64,
+    ) -> Result<(), VerbError> {
+        let qp = self.qps.get_mut(&qpn).ok_or(VerbError::NoSuchQp(qpn))?;
+        let state = qp.core.state;
+        if state == QpState::Reset {
+            return Err(VerbError::CannotPost {
+                what: "a receive",
+                state,
+                needed: QpState::Init,
+            });
+        }
+        qp.responder.post(request, times)?;
+        if state == QpState::Error {
+            qp.responder.flush(&qp.core, &mut self.shared);
+        }
+        Ok(())
+    }
+
+    pub fn attach_to_group(&mut self, qpn: Qpn, group: IpAddr) -> Result<(), VerbError> {
+        if self.qp_mut(qpn)?.core.config.transport != Transport::Ud {
+            return Err(VerbError::NotDatagram);
+        }
+        if !group.is_multicast() {
+            return Err(VerbError::NotAGroup(group));
+        }
+        let members = self.groups.entry(group).or_default();
+        if !members.contains(&qpn) {
+            members.push(qpn);
+        }
+        Ok(())
+    }
+
+    pub fn detach_from_group(&mut self, qpn: Qpn, group: IpAddr) -> Result<(), VerbError> {
+        let members = self
+            .groups
+            .get_mut(&group)
+            .filter(|members| members.contains(&qpn));
+        let members = members.ok_or(VerbError::NotAMember(group))?;
+        members.retain(|member| *member != qpn);
+        if members.is_empty() {
+            self.groups.remove(&group);
+        }
+        Ok(())
+    }
+}
+
+/// Regions and windows.
+impl Engine {
+    pub fn has_key(&self, key: u32) -> bool {
+        self.shared.keys.is_taken(key)
+    }
+
+    pub fn register(&mut self, key: u32, region: Region) -> Result<(), VerbError> {
+        self.shared.keys.register(key, region)
+    }
+
+    /// The memory is not touched again, even by a message that is under way.
+    pub fn deregister(&mut self, key: u32) -> Result<Region, VerbError> {
+        self.shared.keys.deregister(key)
+    }
+
+    /// The window takes all 256 keys that differ from `key` in the low byte.
+    pub fn allocate_window(
+        &mut self,
+        key: u32,
+        domain: DomainId,
+        kind: WindowKind,
+    ) -> Result<(), VerbError> {
+        self.shared.keys.allocate_window(key, domain, kind)
+    }
+
+    pub fn free_window(&mut self, key: u32) -> Result<(), VerbError> {
+        self.shared.keys.free_window(key)
+    }
+}
+
+/// Completion queues and shared receive queues.
+impl Engine {
+    fn cq_mut(&mut self, cq: CqId) -> Result<&mut CompletionQueue, VerbError> {
+        self.shared
+            .cqs
+            .get_mut(&cq)
+            .ok_or(VerbError::NoSuchQueue("completion queue"))
+    }
+
+    fn srq_mut(&mut self, srq: SrqId) -> Result<&mut SharedReceiveQueue, VerbError> {
+        self.shared
+            .srqs
+            .get_mut(&srq)
+            .ok_or(VerbError::NoSuchQueue("shared receive queue"))
+    }
+
+    fn next_queue_number(&mut self) -> u32 {
+        self.queues_made = self.queues_made.wrapping_add(1);
+        self.queues_made
+    }
+
+    pub fn create_cq(&mut self, capacity: usize) -> CqId {
+        let cq = CqId(self.next_queue_number());
+        self.shared.cqs.insert(
+            cq,
+            CompletionQueue {
+                capacity,
+                ..CompletionQueue::default()
+            },
+        );
+        cq
+    }
+
+    pub fn destroy_cq(&mut self, cq: CqId) -> Result<(), VerbError> {
+        if self.cq_mut(cq)?.users > 0 {
+            return Err(VerbError::InUse("a QP completes into the queue"));
+        }
+        self.shared.cqs.remove(&cq);
+        Ok(())
+    }
+
+    pub fn poll_cq(&mut self, cq: CqId) -> Option<Completion> {
+        self.shared.cqs.get_mut(&cq)?.entries.pop_front()
+    }
+
+    /// Asks for one event at the next such completion.
+    pub fn arm_cq(&mut self, cq: CqId, notify: Notify) -> Result<(), VerbError> {
+        self.cq_mut(cq)
+            .map(|cq| cq.armed = cq.armed.max(Some(notify)))
+    }
+
+    pub fn create_srq(&mut self, domain: DomainId, depth: usize) -> SrqId {
+        let srq = SrqId(self.next_queue_number());
+        self.shared.srqs.insert(
+            srq,
+            SharedReceiveQueue {
+                domain,
+                queue: ReceiveQueue::new(depth),
+                limit: 0,
+                users: 0,
+            },
+        );
+        srq
+    }
+
+    pub fn destroy_srq(&mut self, srq: SrqId) -> Result<(), VerbError> {
+        if self.srq_mut(srq)?.users > 0 {
+            return Err(VerbError::InUse("a QP receives from the queue"));
+        }
+        self.shared.srqs.remove(&srq);
+        Ok(())
+    }
+
+    pub fn post_shared_receive(
+        &mut self,
+        srq: SrqId,
+        request: ReceiveRequest,
+    ) -> Result<(), VerbError> {
+        self.srq_mut(srq)?.queue.post(request, 1)
+    }
+
+    /// Asks for one event when fewer than `limit` receives are left.
+    pub fn arm_srq(&mut self, srq: SrqId, limit: u32) -> Result<(), VerbError> {
+        let srq = self.srq_mut(srq)?;
+        if limit as usize > srq.queue.capacity {
+            return Err(VerbError::TooLarge {
+                name: "the limit",
+                max: srq.queue.capacity as u32,
+                actual: limit,
+            });
+        }
+        srq.limit = limit;
+        Ok(())
+    }
+}
