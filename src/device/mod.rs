@@ -1,1 +1,3 @@
 //! Runs the engine on a link.
+
+mod framer;

@@ -38,6 +38,19 @@ impl Batch {
         self.push_with(|bytes| bytes.extend_from_slice(frame));
     }
 
+    pub fn last_mut(&mut self) -> Option<&mut [u8]> {
+        self.frames
+            .back()
+            .map(|range| &mut self.bytes[range.clone()])
+    }
+
+    /// Takes back the newest frame.
+    pub fn pop(&mut self) {
+        if let Some(range) = self.frames.pop_back() {
+            self.bytes.truncate(range.start);
+        }
+    }
+
     pub fn iter(&self) -> impl ExactSizeIterator<Item = &[u8]> {
         self.frames.iter().map(|range| &self.bytes[range.clone()])
     }

@@ -112,11 +112,13 @@ impl Route {
 pub trait Outbox {
     fn has_room(&self) -> bool;
 
-    /// Space for a packet of `len` bytes, from its BTH to its pad. Unless [`Self::commit`]
-    /// follows, it is not sent.
+    /// Space for a packet of `len` bytes, from its BTH to its pad. [`Self::commit`] or
+    /// [`Self::cancel`] follows.
     fn reserve(&mut self, route: &Route, len: usize) -> &mut [u8];
 
     fn commit(&mut self);
+
+    fn cancel(&mut self);
 }
 
 impl dyn Outbox + '_ {
@@ -128,12 +130,14 @@ impl dyn Outbox + '_ {
         payload_len: usize,
         fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
     ) -> Result<(), E> {
-        fill(headers.write(
-            payload_len,
-            self.reserve(route, headers.packet_len(payload_len)),
-        ))?;
-        self.commit();
-        Ok(())
+        let packet = self.reserve(route, headers.packet_len(payload_len));
+        let filled = fill(headers.write(payload_len, packet));
+        if filled.is_ok() {
+            self.commit()
+        } else {
+            self.cancel()
+        }
+        filled
     }
 
     pub(super) fn send_headers(&mut self, route: &Route, headers: &Headers) {

@@ -1,0 +1,154 @@
+//! Between frames and the engine: the checks on the way in, and the envelope on the way out.
+
+use std::io::{self, ErrorKind};
+use std::net::IpAddr;
+
+use rustc_hash::FxHashMap;
+
+use crate::link::{Batch, Link};
+use crate::rules::Violation;
+use crate::rules::framing::{self, Arrival};
+use crate::transport::{Outbox, Path, Route};
+use crate::wire::{Envelope, Ethernet, Frame, Mac, Malformed, Roce, Vlans};
+
+/// What the engine needs of a frame that passes the checks below the BTH.
+pub fn unwrap<'a>(
+    frame: &Frame<'a>,
+    roce: &Roce<'a>,
+    arrival: &Arrival,
+) -> Result<(Path, &'a [u8]), Violation> {
+    framing::apply(frame, roce, arrival)?;
+    match roce.ip {
+        Some(ip) if roce.covered().is_some() => Ok((Path::new(&ip, roce.icrc()), roce.transport())),
+        _ => Err(Malformed::Cut.into()),
+    }
+}
+
+/// How frames get to one IP address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Hop {
+    pub own_mac: Mac,
+    /// That of the peer, of the router before it, or of a multicast group.
+    pub next_mac: Mac,
+    pub vlans: Vlans,
+}
+
+impl Hop {
+    /// The way back to the sender of a unicast frame.
+    pub fn back(ethernet: &Ethernet) -> Hop {
+        Hop {
+            own_mac: ethernet.destination,
+            next_mac: ethernet.source,
+            vlans: ethernet.vlans,
+        }
+    }
+}
+
+/// The engine's outbox: it turns packets into frames, which wait here for the link.
+#[derive(Debug)]
+pub struct Framer {
+    pub frames: Batch,
+    udp_port: u16,
+    hops: FxHashMap<IpAddr, Hop>,
+    ip_id: u16,
+    /// The envelope of the newest frame, until that is committed.
+    unsealed: Option<Envelope>,
+}
+
+impl Framer {
+    /// How many frames are built before the link has taken any.
+    pub const BATCH: usize = 64;
+
+    pub fn new(udp_port: u16) -> Framer {
+        Framer {
+            frames: Batch::new(),
+            udp_port,
+            hops: FxHashMap::default(),
+            ip_id: 0,
+            unsealed: None,
+        }
+    }
+
+    /// A frame to an address without a hop gets made-up MACs, which suits a link in memory.
+    pub fn set_hop(&mut self, to: IpAddr, hop: Hop) {
+        self.hops.insert(to, hop);
+    }
+
+    pub fn hop(&self, to: IpAddr) -> Option<Hop> {
+        self.hops.get(&to).copied()
+    }
+
+    pub fn retain_hops(&mut self, mut is_needed: impl FnMut(IpAddr) -> bool) {
+        self.hops.retain(|to, _| is_needed(*to));
+    }
+
+    pub fn hop_count(&self) -> usize {
+        self.hops.len()
+    }
+
+    /// Sends what the link will take, and shows each frame that went to `sent`.
+    ///
+    /// Frames stay while the link is busy. If it is down or a frame does not fit, what cannot go
+    /// is given up, as on a wire, and the error says why.
+    pub fn flush(&mut self, link: &mut dyn Link, mut sent: impl FnMut(&[u8])) -> io::Result<()> {
+        while !self.frames.is_empty() {
+            match link.send(&self.frames) {
+                Ok(count) => {
+                    self.frames.iter().take(count).for_each(&mut sent);
+                    self.frames.consume(count);
+                }
+                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+                Err(error) => {
+                    let is_one_frame = error.kind() == ErrorKind::InvalidInput;
+                    self.frames
+                        .consume(if is_one_frame { 1 } else { self.frames.len() });
+                    return Err(error);
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn envelope(&mut self, route: &Route) -> Envelope {
+        // As on a ConnectX: one counter for all queue pairs, and never zero.
+        self.ip_id = self.ip_id.checked_add(1).unwrap_or(1);
+        let envelope = Envelope {
+            ip_id: self.ip_id,
+            destination_port: self.udp_port,
+            ..route.envelope()
+        };
+        match self.hop(route.destination) {
+            Some(hop) => Envelope {
+                source_mac: hop.own_mac,
+                destination_mac: hop.next_mac,
+                vlans: hop.vlans,
+                ..envelope
+            },
+            None => envelope,
+        }
+    }
+}
+
+impl Outbox for Framer {
+    fn has_room(&self) -> bool {
+        self.frames.len() < Self::BATCH
+    }
+
+    fn reserve(&mut self, route: &Route, len: usize) -> &mut [u8] {
+        let envelope = self.envelope(route);
+        self.unsealed = Some(envelope);
+        &mut self.frames.push_zeroed(envelope.frame_len(len))[envelope.bth_offset()..][..len]
+    }
+
+    fn commit(&mut self) {
+        if let Some((envelope, frame)) = self.unsealed.take().zip(self.frames.last_mut()) {
+            envelope.seal(frame);
+        }
+    }
+
+    fn cancel(&mut self) {
+        if self.unsealed.take().is_some() {
+            self.frames.pop();
+        }
+    }
+}
