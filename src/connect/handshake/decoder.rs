@@ -153,6 +153,11 @@ impl Decoder {
         }
     }
 
+    /// How many whole messages have come.
+    pub fn count(&self) -> u64 {
+        self.count
+    }
+
     pub fn unread(&self) -> &[u8] {
         &self.unread
     }

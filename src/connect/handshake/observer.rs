@@ -175,6 +175,7 @@ impl Observer {
         let learned = self.learned.get_or_insert_default();
         let (decoder, known) = &mut *state;
         let mut changed = false;
+        let had_records = !known.is_empty();
         decoder.push(bytes);
         loop {
             match decoder.next_message() {
@@ -198,7 +199,7 @@ impl Observer {
             }
         }
         self.directions[side as usize] = Direction::Following(state);
-        if side == Side::Client && changed {
+        if side == Side::Client && !had_records {
             self.drop_unprompted_answer();
         }
         changed
@@ -215,6 +216,7 @@ impl Observer {
             && server.mtu.is_none()
             && (learned.client.records.len(), server.records.len()) == (1, 1)
             && let Direction::Following(state) = &mut self.directions[Side::Server as usize]
+            && state.0.count() == 1
         {
             state.1.clear();
             server.records.clear();

@@ -62,6 +62,38 @@ fn a_late_capture_never_pairs_wrongly() {
 }
 
 #[test]
+fn a_late_capture_keeps_what_it_learned() {
+    let conversation = Recording::rxe("read_bw").tcp;
+    for end in 10..conversation.len() {
+        let part = &conversation[8..end];
+        assert_eq!(qpns(&observe(Carrier::Tcp, part, 1500)), [[Some(0x12); 2]]);
+    }
+    let mut server_first = conversation[8..].to_vec();
+    server_first.sort_by_key(|(side, _)| *side == Side::Client);
+    assert_eq!(
+        qpns(&observe(Carrier::Tcp, &server_first, 1500)),
+        [[Some(0x12); 2]]
+    );
+}
+
+#[test]
+fn a_gap_in_the_capture_is_no_fault() {
+    let mut observer = Observer::new(Carrier::Tcp);
+    for (index, (side, bytes)) in Recording::rxe("write_bw").tcp.iter().enumerate() {
+        match index {
+            2 => observer.skip_gap(*side),
+            _ => _ = observer.feed(*side, bytes),
+        }
+    }
+    let learned = observer.learned().unwrap();
+    assert_eq!(
+        (qpns(learned), &learned.client.fault),
+        (vec![[Some(0x11); 2]], &None)
+    );
+    assert_eq!(learned.path_mtu(), Some(Mtu::Mtu1024));
+}
+
+#[test]
 fn one_direction_is_enough() {
     let mut conversation = Recording::rxe("read_bw").tcp;
     conversation.retain(|(side, _)| *side == Side::Server);
