@@ -1,3 +1,23 @@
 //! Flow tracking and root causes, for captures and live traffic alike.
 
+mod analyser;
+mod connection;
+mod findings;
+mod flows;
 pub mod icrc;
+mod judge;
+mod marks;
+mod observation;
+mod registry;
+mod report;
+
+pub use analyser::Analyser;
+pub use connection::{Connection, ConnectionId, End, Origin, Path, Region, Seat};
+pub use findings::counted;
+pub use observation::{Annotation, Observation, Options, Place};
+pub use report::{
+    Excerpt, Finding, FindingKey, FollowOn, Packets, Reason, Refused, Report, Subject,
+};
+
+/// The most TCP streams, CM exchanges or ARP questions that are followed at once.
+const MAX_EXCHANGES: usize = 1 << 12;

@@ -267,4 +267,144 @@ catalogue! {
         summary: "the message runs past the end of the region",
         fix: "Wrap earlier, send less, or register more.",
     }
+    PsnStartAhead {
+        id: "psn.start-ahead", rules: PSN,
+        summary: "the sender starts ahead of the agreed PSN",
+        fix: "Start at exactly the agreed PSN.",
+    }
+    PsnByteSwapped {
+        id: "psn.byte-swapped", rules: PSN,
+        summary: "the PSN is byte-swapped",
+        fix: "Send its high byte first.",
+    }
+    PsnTruncated {
+        id: "psn.truncated", rules: PSN,
+        summary: "the PSN is counted in 16 bits",
+        fix: "Keep all 24 bits.",
+    }
+    PsnRestarted {
+        id: "psn.restarted", rules: PSN,
+        summary: "the sender began its PSNs anew, and the responder did not",
+        fix: "Reset both queue pairs together, or go on from the last PSN.",
+    }
+    PsnNakIgnored {
+        id: "psn.nak-ignored", rules: &[Rule::PsnAhead],
+        summary: "the sender does not go back to the PSN in a sequence NAK",
+        fix: "Resend every packet from that PSN on, with the same PSNs.",
+    }
+    VaOwnSide {
+        id: "va.own-side", rules: VA,
+        summary: "the address is in the sender's own region",
+        fix: "Send the address that the peer announced.",
+    }
+    VaStale {
+        id: "va.stale", rules: VA,
+        summary: "the address is that of an earlier connection",
+        fix: "Take the new address at every connection.",
+    }
+    LengthOtherMtu {
+        id: "length.other-mtu", rules: &[Rule::LengthPathMtu, Rule::ResponseLength, Rule::PsnDuplicate],
+        summary: "the two ends have different path MTUs",
+        fix: "Give both ends the same path MTU, and one that the link carries.",
+    }
+    LengthNotSegmented {
+        id: "length.not-segmented", rules: &[Rule::LengthPathMtu, Rule::ResponseLength],
+        summary: "a long message is sent in one packet",
+        fix: "Cut it into First, Middle and Last packets of the path MTU.",
+    }
+    LengthDmaPerPacket {
+        id: "length.dma-per-packet", rules: &[Rule::LengthDma],
+        summary: "the DMA length is that of one packet",
+        fix: "Put the length of the whole message in the First packet's RETH.",
+    }
+    LengthDmaCountsHeaders {
+        id: "length.dma-counts-headers", rules: &[Rule::LengthDma],
+        summary: "the DMA length counts more than the payload",
+        fix: "Count the payload alone: no headers, pad or ICRC.",
+    }
+    LengthDmaByteSwapped {
+        id: "length.dma-byte-swapped", rules: &[Rule::LengthDma],
+        summary: "the DMA length is byte-swapped",
+        fix: "Send its high byte first.",
+    }
+    LengthPadMissing {
+        id: "length.pad-missing", rules: &[Rule::LengthPad],
+        summary: "the payload is not padded to a multiple of four bytes",
+        fix: "Add the zero bytes after the payload, and put their count in bits 5 and 4 of BTH byte 1.",
+    }
+    LengthPadNotCounted {
+        id: "length.pad-not-counted", rules: &[Rule::LengthPad],
+        summary: "the pad is sent, but the BTH's pad count does not say so",
+        fix: "Put (-length) mod 4 in bits 5 and 4 of BTH byte 1.",
+    }
+    LengthUdpMiscounted {
+        id: "length.udp-miscounted", rules: &[Rule::LengthUdp],
+        summary: "the UDP length counts the wrong parts",
+        fix: "Count the UDP header, the packet and the ICRC, and nothing else.",
+    }
+    OpcodeNoFirst {
+        id: "opcode.no-first", rules: &[Rule::OpcodeSequence],
+        summary: "a message begins with a Middle or Last",
+        fix: "Begin with First, or send Only if the message fits one packet.",
+    }
+    OpcodeNoLast {
+        id: "opcode.no-last", rules: &[Rule::OpcodeSequence],
+        summary: "a message is not ended before the next begins",
+        fix: "Send its later packets as Middle and its final one as Last, or send Only if it fits one packet.",
+    }
+    OpcodeRethRepeated {
+        id: "opcode.reth-repeated", rules: &[Rule::OpcodeSequence],
+        summary: "a Middle or Last packet carries a RETH",
+        fix: "Send the RETH in the First packet alone.",
+    }
+    OpcodeUcToRc {
+        id: "opcode.uc-to-rc", rules: &[Rule::OpcodeTransport],
+        summary: "UC opcodes are sent to an RC queue pair",
+        fix: "Clear 0x20 in the opcode, or make the peer UC (perftest: -c UC).",
+    }
+    OpcodeRcToUc {
+        id: "opcode.rc-to-uc", rules: &[Rule::OpcodeTransport],
+        summary: "RC opcodes are sent to a UC queue pair",
+        fix: "Add 0x20 to the opcode, or make the peer RC.",
+    }
+    RnrRetryEarly {
+        id: "rnr.retry-early", rules: &[Rule::RnrNoReceive],
+        summary: "the sender tries again before the RNR timer has run",
+        fix: "Wait at least the time that the NAK's low five bits give.",
+    }
+    GidOtherSource {
+        id: "gid.other-source", rules: &[Rule::GidMismatch],
+        summary: "the packets come from another address than was announced",
+        fix: "Announce the GID of the address that sends.",
+    }
+    GidOtherDestination {
+        id: "gid.other-destination", rules: &[Rule::GidMismatch],
+        summary: "the packets go to another address than the peer announced",
+        fix: "Send to the address in the peer's GID, which need not be that of the handshake.",
+    }
+    GidMixedFamilies {
+        id: "gid.mixed-families", rules: &[Rule::GidMismatch],
+        summary: "one GID is an IPv4 address and the other an IPv6 one",
+        fix: "Choose GID indexes of the same family on both sides. IPv4 is ::ffff:a.b.c.d.",
+    }
+    UdpSourceOnly {
+        id: "udp.source-only", rules: &[Rule::UdpPort],
+        summary: "the RoCE port is only the source port",
+        fix: "Do not swap the ports in a reply: every packet goes to the RoCE port.",
+    }
+    UdpByteSwapped {
+        id: "udp.byte-swapped", rules: &[Rule::UdpPort],
+        summary: "the destination port is byte-swapped",
+        fix: "Send its high byte first.",
+    }
+    UdpChecksumWrong {
+        id: "udp.checksum-wrong", rules: &[Rule::UdpChecksum],
+        summary: "the UDP checksum is wrong as well",
+        fix: "Send 0.",
+    }
+    ResponseNextPsn {
+        id: "response.next-psn", rules: &[Rule::ResponseUnasked],
+        summary: "the ACK carries the PSN that the responder expects next",
+        fix: "Acknowledge with the PSN of the request itself. Only a sequence NAK carries the next.",
+    }
 }

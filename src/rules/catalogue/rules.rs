@@ -348,4 +348,94 @@ catalogue! {
         effect: "The program gets RDMA_CM_EVENT_REJECTED, with the reason as its status.",
         fix: "For reason 8, start the server first, and check its port and address.",
     }
+    UdpChecksum {
+        id: "udp.checksum", severity: Warning,
+        summary: "The UDP checksum is not zero.",
+        effect: "rxe verifies it, and drops the packet if it is wrong. What a ConnectX does is not known; it sends 0 itself.",
+        fix: "Send 0, over IPv6 too: the ICRC does its job.",
+    }
+    UdpUnreachable {
+        id: "udp.unreachable", severity: Note,
+        summary: "A host answered a RoCE packet with ICMP port unreachable.",
+        effect: "Its kernel has no RoCE device or listener on that port. A program that reads raw frames there still gets the packet.",
+        fix: "Check that the peer has RoCE v2 enabled on that interface.",
+    }
+    IpDfClear {
+        id: "ip.df-clear", severity: Warning,
+        summary: "The IPv4 don't-fragment flag is clear.",
+        effect: "A router may fragment the packet, and RoCE packets are never reassembled. What a ConnectX does with the flag clear is not known.",
+        fix: "Set the flag, before computing the ICRC.",
+    }
+    BthNoAckRequest {
+        id: "bth.no-ack-request", severity: Warning,
+        summary: "No request asks for an acknowledgement.",
+        effect: "A responder need not acknowledge a SEND or WRITE without AckReq, so silence says nothing about success.",
+        fix: "Set the top bit of BTH byte 8 in the last packet of each message.",
+    }
+    BthMigReq {
+        id: "bth.mig-req", severity: Note,
+        summary: "MigReq is 0.",
+        effect: "A ConnectX sends 1 and rxe sends 0. Both accept 0.",
+        fix: "Nothing needs to change.",
+    }
+    CnpSent {
+        id: "cnp.sent", severity: Note,
+        summary: "A receiver sent congestion notifications.",
+        effect: "The sender slows down that queue pair. A ConnectX may also send one with a NAK.",
+        fix: "Nothing needs to change.",
+    }
+    CmMalformed {
+        id: "cm.malformed", severity: Error,
+        summary: "A connection management message cannot be used.",
+        effect: "Linux drops it silently, or rejects the connection.",
+        fix: "Send a 256-byte datagram that begins 01 07 02 03, with a path MTU code from 1 to 5 in a REQ.",
+    }
+    CmUnanswered {
+        id: "cm.unanswered", severity: Error,
+        summary: "A connection request was repeated and never answered.",
+        effect: "The program gets RDMA_CM_EVENT_UNREACHABLE once its retries are spent.",
+        fix: "Check that the peer has RoCE v2 and a GID for that address, and that its answer has a route back.",
+    }
+    HandshakeMalformed {
+        id: "handshake.malformed", severity: Warning,
+        summary: "A test tool's handshake stops making sense.",
+        effect: "A stock peer waits for ever or exits. Nothing after that message is learned.",
+        fix: "Write each message whole and at its exact length.",
+    }
+    TransportNotAnalysed {
+        id: "transport.not-analysed", severity: Note,
+        summary: "The opcode is of RD, DC, XRC or a vendor's transport.",
+        effect: "Only the frame and the ICRC are checked.",
+        fix: "Nothing needs to change if that transport is meant. RC opcodes are below 0x20.",
+    }
+    CaptureLoss {
+        id: "capture.loss", severity: Note,
+        summary: "Packets that were on the wire are not in the capture.",
+        effect: "They could not be checked. It is no fault of the sender.",
+        fix: "Capture with a larger buffer, or at a lower rate.",
+    }
+    CaptureReordered {
+        id: "capture.reordered", severity: Note,
+        summary: "Packets are stored out of order, and no peer complained.",
+        effect: "They are judged by their PSNs.",
+        fix: "Nothing needs to change.",
+    }
+    CaptureDuplicate {
+        id: "capture.duplicate", severity: Note,
+        summary: "The capture holds some packets twice.",
+        effect: "A mirror of two ports, or a capture on several interfaces, does that. The copies are not taken for retransmissions.",
+        fix: "Nothing needs to change.",
+    }
+    CaptureCoalesced {
+        id: "capture.coalesced", severity: Note,
+        summary: "One captured frame holds several packets.",
+        effect: "Segmentation offload does that on the sending or receiving host. They are split and judged one by one.",
+        fix: "Nothing needs to change.",
+    }
+    CheckLimit {
+        id: "check.limit", severity: Warning,
+        summary: "A limit of the analysis was reached.",
+        effect: "The report may be incomplete.",
+        fix: "Check a part of the traffic at a time.",
+    }
 }

@@ -1,0 +1,176 @@
+//! Raises findings about one packet, and remembers which fault stops it first.
+
+use bytes::Bytes;
+
+use super::findings::{Claim, Draft, Findings, Tally, Topic};
+use super::flows::FlowId;
+use super::marks::Field;
+use super::{Excerpt, FindingKey, Observation, Place, Reason, Subject};
+use crate::rules::{Refusal, Rule, Severity, Violation};
+use crate::wire::{Bth, Operation, Roce, Transport};
+
+/// A jumbo frame fits.
+const MAX_EXCERPT: usize = 9216;
+
+#[derive(Debug)]
+pub struct Judge<'a> {
+    pub findings: &'a mut Findings,
+    pub place: Place,
+    pub subject: Subject,
+    pub flow: Option<FlowId>,
+    /// `None` when a judgement is made after the packet has gone by.
+    pub packet: Option<(&'a Observation<'a>, Roce<'a>)>,
+    /// The first error of this packet.
+    pub leading: Option<FindingKey>,
+}
+
+impl<'a> Judge<'a> {
+    pub fn new(findings: &'a mut Findings, subject: Subject, place: Place) -> Judge<'a> {
+        Judge {
+            findings,
+            place,
+            subject,
+            flow: None,
+            packet: None,
+            leading: None,
+        }
+    }
+
+    /// For a packet of `flow` that has gone by.
+    pub fn recalling(&mut self, (flow, subject): (FlowId, Subject), place: Place) -> Judge<'_> {
+        Judge {
+            flow: Some(flow),
+            ..Judge::new(self.findings, subject, place)
+        }
+    }
+
+    /// For an earlier packet of the same flow.
+    pub fn back_at(&mut self, place: Place) -> Judge<'_> {
+        Judge {
+            flow: self.flow,
+            ..Judge::new(self.findings, self.subject, place)
+        }
+    }
+
+    /// A finding about this flow.
+    pub fn blame(
+        &mut self,
+        rule: Rule,
+        field: Option<Field>,
+        claim: impl FnOnce() -> Claim,
+    ) -> Option<(FindingKey, &mut Draft)> {
+        let topic = Topic {
+            rule,
+            subject: self.subject,
+            flow: self.flow,
+            variant: 0,
+        };
+        self.raise(topic, 1, field, claim)
+    }
+
+    /// A finding about all flows between the two addresses.
+    pub fn mention(
+        &mut self,
+        rule: Rule,
+        field: Option<Field>,
+        claim: impl FnOnce() -> Claim,
+    ) -> Option<FindingKey> {
+        let raised = self.raise(self.of_path(rule, 0), 1, field, claim);
+        raised.map(|(key, _)| key)
+    }
+
+    /// As [`Self::mention`], for `count` packets at once.
+    pub fn tally(&mut self, rule: Rule, variant: u8, count: u64, claim: impl FnOnce() -> Claim) {
+        self.raise(self.of_path(rule, variant), count, None, claim);
+    }
+
+    /// A failed check, with the causes that fit it, best first.
+    pub fn violation(
+        &mut self,
+        violation: Violation,
+        causes: impl FnOnce() -> Vec<Reason>,
+    ) -> Option<FindingKey> {
+        let roce = self.packet.map(|(_, roce)| roce);
+        let claim = || {
+            claim_of(
+                violation,
+                roce.and_then(|roce| Bth::parse(roce.transport())),
+            )
+        };
+        let (key, draft) = self.blame(violation.rule(), Field::of(&violation), claim)?;
+        if draft.is_due() {
+            draft.explain(causes());
+        }
+        Some(key)
+    }
+
+    fn of_path(&self, rule: Rule, variant: u8) -> Topic {
+        Topic {
+            rule,
+            subject: Subject {
+                qpn: None,
+                ..self.subject
+            },
+            flow: None,
+            variant,
+        }
+    }
+
+    fn raise(
+        &mut self,
+        topic: Topic,
+        count: u64,
+        field: Option<Field>,
+        claim: impl FnOnce() -> Claim,
+    ) -> Option<(FindingKey, &mut Draft)> {
+        let (key, draft) = self.findings.raise(topic, self.place, count, claim)?;
+        let (is_new, severity) = (draft.count == count, draft.severity());
+        if is_new {
+            draft.behind = self.leading.filter(|_| severity == Severity::Error);
+            draft.excerpt = self.packet.map(|packet| excerpt(packet, field));
+        } else if self.leading.is_none() {
+            draft.behind = None;
+        }
+        if severity == Severity::Error {
+            self.leading.get_or_insert(key);
+        }
+        let is_repeat = self.packet.is_some() && self.findings.touched.contains(&key);
+        if self.packet.is_some() && !is_repeat {
+            self.findings.touched.push(key);
+        }
+        let draft = self.findings.get(key)?;
+        // One packet may break one rule in two ways.
+        if is_repeat && topic.flow.is_some() {
+            draft.count -= count;
+        }
+        Some((key, draft))
+    }
+}
+
+fn excerpt((observation, roce): (&Observation<'_>, Roce<'_>), field: Option<Field>) -> Excerpt {
+    let bytes = &observation.bytes[..observation.bytes.len().min(MAX_EXCERPT)];
+    Excerpt {
+        start: observation.start,
+        bytes: Bytes::copy_from_slice(bytes),
+        marked: field.and_then(|field| field.range(&roce, bytes.len())),
+        offset: observation.offset,
+    }
+}
+
+/// What a correct peer does with a packet that has this BTH and breaks this rule.
+pub fn claim_of(violation: Violation, bth: Option<Bth>) -> Claim {
+    let opcode = bth.map(|bth| bth.opcode);
+    let is_reliable = opcode.is_none_or(|opcode| opcode.transport() == Some(Transport::Rc));
+    let operation = opcode.map(|opcode| opcode.operation());
+    let claim = match violation.refusal() {
+        _ if operation.is_some_and(Operation::is_response) => {
+            Claim::new(Tally::Share, "would not be accepted by the requester")
+        }
+        Refusal::Fatal(nak) if is_reliable => Claim::new(Tally::Share, format!("would draw {nak}")),
+        Refusal::RnrNak if is_reliable => Claim::new(Tally::Share, "would draw an RNR NAK"),
+        Refusal::SequenceNak => Claim::new(Tally::Share, "would be dropped as out of sequence"),
+        Refusal::Repeat => Claim::new(Tally::Share, "would be acknowledged and never executed"),
+        _ => Claim::new(Tally::Share, "would be dropped silently"),
+    };
+    claim.evidence(violation.evidence())
+}

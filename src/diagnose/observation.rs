@@ -1,0 +1,101 @@
+//! What goes into the analyser for one frame, and what comes back.
+
+use std::fmt;
+use std::time::Duration;
+
+use super::{FindingKey, Seat};
+use crate::connect::spec::Declared;
+use crate::wire::{Icrc, Mac, ROCE_PORT, Start};
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub declared: Declared,
+    /// The UDP destination port that counts as RoCE v2.
+    pub udp_port: u16,
+}
+
+impl Default for Options {
+    fn default() -> Options {
+        Options {
+            declared: Declared::default(),
+            udp_port: ROCE_PORT,
+        }
+    }
+}
+
+/// Where and when a frame was seen.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Place {
+    /// From 1.
+    pub frame: u64,
+    /// In a text dump.
+    pub line: Option<u64>,
+    pub time: Option<Duration>,
+}
+
+impl Place {
+    /// Zero if a sniffer's clock ran backwards.
+    pub(super) fn since(self, earlier: Place) -> Option<Duration> {
+        Some(self.time?.saturating_sub(earlier.time?))
+    }
+
+    pub(super) fn is_later_by(self, wait: Duration, earlier: Place) -> bool {
+        self.since(earlier).is_some_and(|elapsed| elapsed >= wait)
+    }
+}
+
+impl fmt::Display for Place {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "frame {}", self.frame)?;
+        self.line.map_or(Ok(()), |line| write!(f, " (line {line})"))
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Observation<'a> {
+    pub place: Place,
+    pub start: Start,
+    /// With a good `icrc`, the headers are enough. The first 32 bytes of the payload also tell
+    /// new data from a retransmission.
+    pub bytes: &'a [u8],
+    /// More than `bytes` holds if the frame was cut.
+    pub wire_len: usize,
+    /// Where `bytes` begin in the frame as the user's tools show it.
+    pub offset: usize,
+    /// The result that the caller already has. Without it, the ICRC is computed.
+    pub icrc: Option<Icrc>,
+    /// The receiver's MAC, from a caller that is the receiver.
+    pub own_mac: Option<Mac>,
+    /// Captured on its way out of the sending host, perhaps before its checksums were filled in.
+    pub outbound: bool,
+}
+
+impl<'a> Observation<'a> {
+    /// A whole frame about which nothing else is known.
+    pub fn new(frame: u64, start: Start, bytes: &'a [u8]) -> Observation<'a> {
+        Observation {
+            place: Place {
+                frame,
+                ..Place::default()
+            },
+            start,
+            bytes,
+            wire_len: bytes.len(),
+            offset: 0,
+            icrc: None,
+            own_mac: None,
+            outbound: false,
+        }
+    }
+}
+
+/// What the analyser made of one frame.
+#[derive(Clone, Copy, Debug)]
+pub struct Annotation<'a> {
+    /// The end that sent it. `None` for CM messages and for what is not RoCE. Two inferred
+    /// connections may later prove to be one: see `Analyser::settled_seat`.
+    pub sender: Option<Seat>,
+    /// The findings that it counts toward. Later frames may disprove one, and a report then
+    /// does not have it.
+    pub findings: &'a [FindingKey],
+}

@@ -1,0 +1,212 @@
+//! What the analyser has found, as data for every renderer.
+
+use std::fmt;
+use std::ops::Range;
+
+use bytes::Bytes;
+
+use super::{Path, Place};
+use crate::rules::{Cause, Evidence, Rule, Severity, Status};
+use crate::wire::{Nak, Qpn, Start};
+
+#[derive(Clone, Debug, Default)]
+pub struct Report {
+    pub packets: Packets,
+    /// Errors, then warnings, then notes; each in the order of their first frames.
+    pub findings: Vec<Finding>,
+    /// One sentence for each exchange that gave a connection's numbers.
+    pub learned: Vec<String>,
+    /// What could not be checked, and what it would take.
+    pub unchecked: Vec<String>,
+    /// What there was besides RoCE, such as "3 ARP or ND messages", the most frequent first.
+    pub other_traffic: Vec<String>,
+}
+
+impl Report {
+    pub fn count(&self, severity: Severity) -> usize {
+        let findings = self.findings.iter();
+        findings.filter(|f| f.severity == severity).count()
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize)]
+pub struct Packets {
+    /// Of every kind.
+    pub frames: u64,
+    pub roce: u64,
+    pub icrc_good: u64,
+    pub icrc_bad: u64,
+    pub icrc_unchecked: u64,
+}
+
+/// Names one finding for as long as its analyser lives.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct FindingKey(pub u64);
+
+/// Whose packets a finding is about.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Subject {
+    pub path: Path,
+    /// The destination QPN, where the finding is about one flow.
+    pub qpn: Option<Qpn>,
+}
+
+/// Empty for the capture as a whole.
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let source = self.path.source.map(|source| format!("from {source}"));
+        let destination = self.path.destination.map(|to| format!("to {to}"));
+        let qpn = self.qpn.map(|qpn| format!("QP {qpn}"));
+        let parts: Vec<_> = [source, destination, qpn].into_iter().flatten().collect();
+        f.write_str(&parts.join(" "))
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Finding {
+    pub key: FindingKey,
+    pub severity: Severity,
+    pub rule: Rule,
+    pub subject: Subject,
+    /// What happens, with the count: "5 of 5 requests would be dropped silently".
+    pub headline: String,
+    /// Of the first packet.
+    pub evidence: Option<Evidence>,
+    pub causes: Vec<Reason>,
+    /// The causes fit, but the evidence does not rule out others.
+    pub possible: bool,
+    /// Further sentences, without their full stops.
+    pub remarks: Vec<String>,
+    /// What to do about the rule. Each cause has a fix of its own.
+    pub advice: &'static str,
+    pub count: u64,
+    pub first: Place,
+    pub last: Place,
+    /// The fault that stops these packets earlier: this one shows once that is fixed.
+    pub behind: Option<FindingKey>,
+    /// The fatal NAK that the peer sent for it.
+    pub refused: Option<Refused>,
+    /// What went wrong only because of this.
+    pub follow_ons: Vec<FollowOn>,
+    /// The first faulty frame.
+    pub excerpt: Option<Excerpt>,
+}
+
+impl Finding {
+    /// The headline and the evidence as one sentence.
+    pub fn message(&self) -> String {
+        match &self.evidence {
+            Some(e) => format!(
+                "{}: {}: expected {}, got {}",
+                self.headline, e.subject, e.expected, e.actual
+            ),
+            None => self.headline.clone(),
+        }
+    }
+
+    /// That of the causes, or else that of the rule.
+    pub fn fix(&self) -> String {
+        let fixes = self.causes.iter().map(|reason| reason.cause.entry().fix);
+        match fixes.collect::<Vec<_>>() {
+            fixes if fixes.is_empty() => self.advice.to_owned(),
+            fixes => fixes.join(" "),
+        }
+    }
+
+    /// Its rule, its causes, and the rules that are folded under it.
+    pub fn ids(&self) -> impl Iterator<Item = &'static str> + '_ {
+        let causes = self.causes.iter().map(|reason| reason.cause.id());
+        let nak = self.refused.map(|refused| refused.rule().id());
+        let follow_ons = self.follow_ons.iter().map(|follow_on| follow_on.rule.id());
+        [self.rule.id()]
+            .into_iter()
+            .chain(causes)
+            .chain(nak)
+            .chain(follow_ons)
+    }
+}
+
+/// A cause with its particulars.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Reason {
+    pub cause: Cause,
+    /// Completes "cause: ...".
+    pub detail: String,
+}
+
+impl Reason {
+    pub(super) fn new(cause: Cause, detail: impl Into<String>) -> Reason {
+        Reason {
+            cause,
+            detail: detail.into(),
+        }
+    }
+}
+
+impl From<Cause> for Reason {
+    fn from(cause: Cause) -> Reason {
+        Reason::new(cause, cause.entry().summary)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Refused {
+    pub nak: Nak,
+    pub place: Place,
+    /// The frame of the refused request, if it was seen.
+    pub request_frame: Option<u64>,
+}
+
+impl Refused {
+    pub fn status(self) -> Status {
+        Status::after_nak(self.nak)
+    }
+
+    pub fn rule(self) -> Rule {
+        let (nak, psn) = (self.nak, Default::default());
+        crate::rules::Violation::Naked { nak, psn }.rule()
+    }
+}
+
+impl fmt::Display for Refused {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("the responder answered")?;
+        if let Some(frame) = self.request_frame {
+            write!(f, " frame {frame}")?;
+        }
+        let seen = seen_by_program(self.status());
+        write!(f, " with {} at {}; {seen}", self.nak, self.place)
+    }
+}
+
+pub(super) fn seen_by_program(status: Status) -> String {
+    let vendor = status.mlx5_vendor_error();
+    let vendor = vendor.map(|code| format!(", on mlx5 with vendor error {code:#04x}"));
+    format!("a verbs sender sees {status}{}", vendor.unwrap_or_default())
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FollowOn {
+    pub rule: Rule,
+    pub count: u64,
+    pub first: Place,
+    pub headline: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Excerpt {
+    pub start: Start,
+    pub bytes: Bytes,
+    /// The faulty field, within `bytes`.
+    pub marked: Option<Range<usize>>,
+    /// Where `bytes` begin in the frame as the user's tools show it.
+    pub offset: usize,
+}
+
+impl Excerpt {
+    /// The first and the last marked byte, as the user's tools number them.
+    pub fn marked_in_frame(&self) -> Option<(usize, usize)> {
+        let marked = self.marked.as_ref()?;
+        Some((self.offset + marked.start, self.offset + marked.end - 1))
+    }
+}
