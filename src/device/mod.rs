@@ -1,3 +1,4 @@
 //! Runs the engine on a link.
 
 mod framer;
+mod management;
