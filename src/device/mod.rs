@@ -2,3 +2,5 @@
 
 mod framer;
 mod management;
+
+pub mod target;

@@ -130,6 +130,16 @@ impl Engine {
         self.qp_mut(qpn).map(|qp| qp.responder.expect(psn))
     }
 
+    /// For a peer whose path MTU shows only in its packets. Sends that are posted were cut to the old one.
+    pub fn set_path_mtu(&mut self, qpn: Qpn, mtu: crate::wire::Mtu) -> Result<(), VerbError> {
+        let qp = self.qp_mut(qpn)?;
+        if qp.requester.pending() > 0 {
+            return Err(VerbError::InUse("sends are posted"));
+        }
+        qp.core.attributes.mtu = mtu;
+        Ok(())
+    }
+
     pub fn post_send(&mut self, qpn: Qpn, request: SendRequest) -> Result<(), VerbError> {
         let qp = self.qps.get_mut(&qpn).ok_or(VerbError::NoSuchQp(qpn))?;
         qp.requester.post(&qp.core, request)?;
