@@ -1,0 +1,105 @@
+//! A running `softroce-responder`, and what it reports when it ends.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::PathBuf;
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::process::Process;
+use crate::trial::Trial;
+
+#[derive(Debug)]
+pub struct Responder {
+    pub process: Process,
+    events: PathBuf,
+}
+
+impl Responder {
+    /// Starts it on `lab0` and waits until it is ready.
+    pub fn start(trial: &Trial<'_>, options: &str) -> Result<Responder> {
+        let line = format!("softroce-responder --iface lab0 --json events.jsonl {options}");
+        let mut process = trial.host(&line)?;
+        process.wait_for_line("ready")?;
+        let events = trial.file("events.jsonl");
+        Ok(Responder { process, events })
+    }
+
+    /// Ends it as Ctrl-C does.
+    pub fn stop(mut self) -> Result<Summary> {
+        self.process.interrupt()?;
+        self.finish()
+    }
+
+    /// Waits for it to end of itself, with status 0.
+    pub fn finish(self) -> Result<Summary> {
+        self.process.succeed()?;
+        let events: Vec<Value> = (fs::read_to_string(&self.events)?.lines())
+            .map(serde_json::from_str)
+            .collect::<Result<_, _>>()?;
+        let last = events.last().filter(|last| last["event"] == "summary");
+        let summary = Summary::deserialize(last.context("the last event is not a summary")?)?;
+        Ok(Summary { events, ..summary })
+    }
+}
+
+type Counts = BTreeMap<String, u64>;
+
+#[derive(Debug, Deserialize)]
+pub struct Summary {
+    outcomes: Counts,
+    rules: Counts,
+    counters: Counts,
+    #[serde(skip)]
+    events: Vec<Value>,
+}
+
+impl Summary {
+    pub fn outcome(&self, name: &str) -> u64 {
+        self.outcomes.get(name).copied().unwrap_or(0)
+    }
+
+    /// The rules that some packet broke.
+    pub fn rules(&self) -> impl Iterator<Item = &str> {
+        let broken = self.rules.iter().filter(|(_, count)| **count > 0);
+        broken.map(|(rule, _)| rule.as_str())
+    }
+
+    /// Exactly this many packets were executed.
+    pub fn executed(&self, packets: u64) -> Result<&Self> {
+        let executed = self.outcome("executed");
+        ensure!(
+            executed == packets,
+            "{executed} packets were executed, not {packets}"
+        );
+        Ok(self)
+    }
+
+    pub fn counted(&self, counter: &str, expected: u64) -> Result<&Self> {
+        let actual =
+            (self.counters.get(counter)).with_context(|| format!("no counter {counter}"))?;
+        ensure!(*actual == expected, "{counter} is {actual}, not {expected}");
+        Ok(self)
+    }
+
+    /// No error was found, and no packet broke a rule but those `allowed`.
+    pub fn no_false_alarm(&self, allowed: &[&str]) -> Result<&Self> {
+        let broken: Vec<_> = self
+            .rules()
+            .filter(|rule| !allowed.contains(rule))
+            .collect();
+        ensure!(broken.is_empty(), "good traffic broke rules: {broken:?}");
+        let is_error = |event: &&Value| event["event"] == "finding" && event["severity"] == "error";
+        match self.events.iter().find(is_error) {
+            Some(finding) => anyhow::bail!("good traffic drew an error: {finding}"),
+            None => Ok(self),
+        }
+    }
+
+    /// Nothing was lost or refused. A busy machine may still make the peer time out and repeat itself.
+    pub fn clean(&self) -> Result<&Self> {
+        self.no_false_alarm(&["psn.duplicate"])
+    }
+}
