@@ -107,6 +107,12 @@ impl Keys {
         self.regions.remove(&key).ok_or(VerbError::NoSuchKey(key))
     }
 
+    pub fn restrict(&mut self, key: u32, to: Access) {
+        if let Some(region) = self.regions.get_mut(&key) {
+            region.access &= to;
+        }
+    }
+
     pub fn allocate_window(
         &mut self,
         key: u32,

@@ -75,6 +75,10 @@ impl ReceiveQueue {
         self.posted
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = &ReceiveRequest> {
+        self.entries.iter().map(|(request, _)| request)
+    }
+
     pub fn peek(&self) -> Option<&ReceiveRequest> {
         self.entries.front().map(|(request, _)| request)
     }

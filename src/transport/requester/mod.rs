@@ -82,6 +82,10 @@ impl Requester {
         self.queue.len()
     }
 
+    pub fn posted(&self) -> impl Iterator<Item = &SendRequest> {
+        self.queue.iter().map(|work| &work.request)
+    }
+
     pub fn has_unsent(&self) -> bool {
         self.cursor < self.queue.len()
     }

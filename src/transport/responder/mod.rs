@@ -56,6 +56,10 @@ impl Responder {
         self.receives.post(request, times)
     }
 
+    pub fn posted(&self) -> impl Iterator<Item = &ReceiveRequest> {
+        self.receives.held()
+    }
+
     pub fn flush(&mut self, qp: &Core, shared: &mut Resources) {
         self.receives.flush(qp, shared);
     }

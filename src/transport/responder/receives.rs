@@ -42,6 +42,15 @@ impl Receives {
         }
     }
 
+    /// Those that the queue pair itself holds.
+    pub fn held(&self) -> impl Iterator<Item = &ReceiveRequest> {
+        let own = match &self.supply {
+            Supply::Own(queue) => Some(queue.iter()),
+            Supply::Shared(_) => None,
+        };
+        self.in_use.iter().chain(own.into_iter().flatten())
+    }
+
     pub fn credits(&self) -> Credits {
         match &self.supply {
             Supply::Own(queue) => Credits::of(queue.posted()),

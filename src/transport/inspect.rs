@@ -1,0 +1,34 @@
+//! What an owner of regions and completion queues needs to know of them.
+
+use rustc_hash::FxHashSet;
+
+use super::{Action, Completion, CqId, Engine};
+use crate::rules::Access;
+
+impl Engine {
+    /// The keys of the regions that posted work names. It walks every queue.
+    pub fn keys_in_use(&self) -> FxHashSet<u32> {
+        let sends = || self.qps.values().flat_map(|qp| qp.requester.posted());
+        let own = self.qps.values().flat_map(|qp| qp.responder.posted());
+        let shared = self.shared.srqs.values().flat_map(|srq| srq.queue.iter());
+        let segments = (own.chain(shared).flat_map(|receive| &receive.segments))
+            .chain(sends().flat_map(|send| send.data.segments()));
+        let to_be_bound = sends().filter_map(|send| match send.action {
+            Action::Bind(bind) => Some(bind.region),
+            _ => None,
+        });
+        let keys = segments.map(|segment| segment.lkey);
+        keys.chain(to_be_bound).collect()
+    }
+
+    /// Takes from a region every right but these.
+    pub fn restrict(&mut self, key: u32, to: Access) {
+        self.shared.keys.restrict(key, to);
+    }
+
+    /// The completions that wait, oldest first.
+    pub fn peek_cq(&self, cq: CqId) -> impl Iterator<Item = &Completion> {
+        let queue = self.shared.cqs.get(&cq);
+        queue.into_iter().flat_map(|queue| &queue.entries)
+    }
+}
