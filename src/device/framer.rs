@@ -51,6 +51,7 @@ pub struct Framer {
     udp_port: u16,
     hops: FxHashMap<IpAddr, Hop>,
     ip_id: u16,
+    as_udp_socket: bool,
     /// The envelope of the newest frame, until that is committed.
     unsealed: Option<Envelope>,
 }
@@ -65,8 +66,15 @@ impl Framer {
             udp_port,
             hops: FxHashMap::default(),
             ip_id: 0,
+            as_udp_socket: false,
             unsealed: None,
         }
+    }
+
+    /// Builds frames as the UDP link sends them, so that a recording is true and the ICRC is
+    /// computed once.
+    pub fn imitate_udp_socket(&mut self) {
+        self.as_udp_socket = true;
     }
 
     /// A frame to an address without a hop gets made-up MACs, which suits a link in memory.
@@ -112,11 +120,14 @@ impl Framer {
     fn envelope(&mut self, route: &Route) -> Envelope {
         // As on a ConnectX: one counter for all queue pairs, and never zero.
         self.ip_id = self.ip_id.checked_add(1).unwrap_or(1);
-        let envelope = Envelope {
+        let mut envelope = Envelope {
             ip_id: self.ip_id,
             destination_port: self.udp_port,
             ..route.envelope()
         };
+        if self.as_udp_socket {
+            (envelope.ip_id, envelope.source_port) = (0, self.udp_port);
+        }
         match self.hop(route.destination) {
             Some(hop) => Envelope {
                 source_mac: hop.own_mac,

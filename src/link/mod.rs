@@ -16,6 +16,7 @@ mod tcp;
 pub mod testbed;
 #[cfg(test)]
 mod tests;
+mod udp;
 mod watch;
 
 pub use batch::Batch;
@@ -28,6 +29,7 @@ pub use route::{Membership, NextHop, next_hop};
 pub use stack::{OwnStack, own_mac};
 pub use tap::TapLink;
 pub use tcp::{Client, ClientId, KernelTcp, TcpServer};
+pub use udp::UdpLink;
 
 use crate::wire::{Mac, Vlan};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
@@ -82,6 +84,13 @@ pub trait Link: Send + fmt::Debug {
     fn set_filter(&mut self, _filter: Filter) -> io::Result<()> {
         Ok(())
     }
+
+    /// Asks for a multicast group's frames, and tells the switches, until [`Self::leave`].
+    fn join(&mut self, _group: IpAddr) -> Result<(), Problem> {
+        Ok(())
+    }
+
+    fn leave(&mut self, _group: IpAddr) {}
 }
 
 /// A frame as it was on the wire, VLAN tags included.

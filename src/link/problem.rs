@@ -55,6 +55,10 @@ pub enum Problem {
         address: String,
         reason: &'static str,
     },
+    #[error("no interface has the address {address}")]
+    NotLocal { address: IpAddr },
+    #[error("something else holds UDP port {port} of {address}")]
+    UdpPortTaken { address: IpAddr, port: u16 },
     #[error("cannot listen for TCP on {place}: {cause}")]
     CannotListen { place: String, cause: io::Error },
     #[error("there is no route to {destination} through {interface}")]
@@ -113,6 +117,13 @@ impl Problem {
             }
             Self::PortTaken { port, .. } => format!(
                 "use an address of our own with --ip, or stop the holder: `sudo ss -ulpn sport = :{port}` \
+                 names it, and one with no process is the rdma_rxe module"
+            ),
+            Self::NotLocal { .. } => {
+                "use an address that `ip addr` shows, or any of 127.0.0.0/8".into()
+            }
+            Self::UdpPortTaken { port, .. } => format!(
+                "use another address of this host, or stop the holder: `sudo ss -ulpn sport = :{port}` \
                  names it, and one with no process is the rdma_rxe module"
             ),
             Self::NicDiscards { advice, .. } => (*advice).into(),

@@ -196,13 +196,7 @@ impl Membership {
                 return Err(io::Error::new(io::ErrorKind::InvalidInput, message));
             }
             let socket = inet_socket(group, SocketType::DGRAM)?;
-            let (any, index) = (Ipv4Addr::UNSPECIFIED, interface.index);
-            match group {
-                IpAddr::V4(group) => {
-                    sockopt::set_ip_add_membership_with_ifindex(&socket, &group, &any, index)
-                }
-                IpAddr::V6(group) => sockopt::set_ipv6_add_membership(&socket, &group, index),
-            }?;
+            add_to_group(&socket, group, interface.index)?;
             Ok(Self(socket))
         };
         join().map_err(Problem::system(
@@ -210,4 +204,14 @@ impl Membership {
             &format!("{group} on {}", interface.name),
         ))
     }
+}
+
+pub(super) fn add_to_group(socket: &OwnedFd, group: IpAddr, index: u32) -> io::Result<()> {
+    let any = Ipv4Addr::UNSPECIFIED;
+    Ok(match group {
+        IpAddr::V4(group) => {
+            sockopt::set_ip_add_membership_with_ifindex(socket, &group, &any, index)
+        }
+        IpAddr::V6(group) => sockopt::set_ipv6_add_membership(socket, &group, index),
+    }?)
 }

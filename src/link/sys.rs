@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use super::Batch;
+use rustix::net::sockopt;
 use std::io;
 use std::mem::{MaybeUninit, size_of, size_of_val};
 use std::os::fd::{AsFd, AsRawFd};
@@ -10,7 +11,7 @@ use std::ptr;
 /// Frames in one `sendmmsg`.
 const SEND_BURST: usize = 64;
 
-fn checked(result: libc::c_int) -> io::Result<usize> {
+pub fn checked(result: libc::c_int) -> io::Result<usize> {
     usize::try_from(result).map_err(|_| io::Error::last_os_error())
 }
 
@@ -19,6 +20,19 @@ fn set_option<T>(socket: impl AsFd, level: i32, name: i32, value: &T) -> io::Res
     let (fd, len) = (socket.as_fd().as_raw_fd(), size_of_val(value) as u32);
     // SAFETY: the kernel only reads, and `value` is `len` bytes long.
     checked(unsafe { libc::setsockopt(fd, level, name, ptr::from_ref(value).cast(), len) })?;
+    Ok(())
+}
+
+pub fn set_number(socket: impl AsFd, level: i32, name: i32, value: i32) -> io::Result<()> {
+    set_option(socket, level, name, &value)
+}
+
+/// Going beyond the system's limits takes CAP_NET_ADMIN; without it, the limits are what we get.
+pub fn set_buffer_lens(socket: impl AsFd, receive: usize, send: usize) -> io::Result<()> {
+    sockopt::set_socket_recv_buffer_size_force(&socket, receive)
+        .or_else(|_| sockopt::set_socket_recv_buffer_size(&socket, receive))?;
+    sockopt::set_socket_send_buffer_size_force(&socket, send)
+        .or_else(|_| sockopt::set_socket_send_buffer_size(&socket, send))?;
     Ok(())
 }
 

@@ -27,7 +27,7 @@ const fn multiply(mut left: u32, mut right: u32) -> u32 {
 
 /// Runs the register backwards over a fixed number of zero bytes.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Rewind(u32);
+pub struct Rewind(u32);
 
 impl Rewind {
     /// Entry n undoes 2^n bits.

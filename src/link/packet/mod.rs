@@ -8,7 +8,7 @@ mod ring;
 mod tests;
 
 use super::watch::Watch;
-use super::{Batch, Filter, Interface, Link, LinkEvent, Problem, Received};
+use super::{Batch, Filter, Interface, Link, LinkEvent, Membership, Problem, Received};
 use super::{ETHERNET_HEADER_LEN, MAX_FRAMING_LEN, does_not_fit, link_down, sys};
 use crate::wire::{Mac, ROCE_PORT};
 use coalesced::{Coalesced, OFFLOAD_HEADER_LEN, Offloads};
@@ -17,6 +17,7 @@ use ring::{Ring, Slot};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType, sockopt};
 use std::io;
+use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::time::{Duration, UNIX_EPOCH};
 
@@ -57,6 +58,7 @@ pub struct PacketLink {
     unpacker: Unpacker,
     watch: Watch,
     port: PortHolder,
+    groups: Vec<(IpAddr, Membership)>,
     options: PacketOptions,
 }
 
@@ -84,6 +86,7 @@ impl PacketLink {
             unpacker: Unpacker::new(),
             watch,
             port: PortHolder::default(),
+            groups: Vec::new(),
             options,
         };
         link.attach().map_err(Problem::system("listen on", name))?;
@@ -120,6 +123,10 @@ impl PacketLink {
             self.port = PortHolder::default();
             self.port = PortHolder::new(name, self.options.udp_port);
         }
+        for (group, membership) in &mut self.groups {
+            *membership =
+                Membership::join(self.watch.interface(), *group).map_err(io::Error::other)?;
+        }
         sys::bind_packet_socket(&self.socket, *index)
     }
 
@@ -150,13 +157,7 @@ fn configure(socket: BorrowedFd<'_>, options: &PacketOptions) -> io::Result<()> 
     sys::set_packet_option(socket, libc::PACKET_COPY_THRESH, 1)?;
     // This only saves the kernel a clone; the filter does the job where it is missing.
     let _ = sys::set_packet_option(socket, libc::PACKET_IGNORE_OUTGOING, 1);
-    // Going beyond the system's limits takes CAP_NET_ADMIN.
-    let queue_len = options.ring_bytes.min(1 << 29);
-    sockopt::set_socket_recv_buffer_size_force(socket, queue_len)
-        .or_else(|_| sockopt::set_socket_recv_buffer_size(socket, queue_len))?;
-    sockopt::set_socket_send_buffer_size_force(socket, SEND_BUFFER_LEN)
-        .or_else(|_| sockopt::set_socket_send_buffer_size(socket, SEND_BUFFER_LEN))?;
-    Ok(())
+    sys::set_buffer_lens(socket, options.ring_bytes.min(1 << 29), SEND_BUFFER_LEN)
 }
 
 impl Link for PacketLink {
@@ -232,6 +233,16 @@ impl Link for PacketLink {
     fn set_filter(&mut self, filter: Filter) -> io::Result<()> {
         let program = filter::program(filter, self.options.udp_port);
         sys::attach_filter(&self.socket, &program)
+    }
+
+    fn join(&mut self, group: IpAddr) -> Result<(), Problem> {
+        let membership = Membership::join(self.interface(), group)?;
+        self.groups.push((group, membership));
+        Ok(())
+    }
+
+    fn leave(&mut self, group: IpAddr) {
+        self.groups.retain(|(joined, _)| *joined != group);
     }
 }
 

@@ -1,31 +1,45 @@
-//! Tells smoltcp where a peer is, in the only way it can be told: by an ARP request or a neighbour
-//! solicitation in the peer's name. These frames never reach the wire.
+//! ARP requests and neighbour solicitations.
 
-use crate::wire::Mac;
+use crate::wire::{Gid, Mac};
 use etherparse::{ArpEthIpv4Packet, ArpOperation, Icmpv6Type, PacketBuilder};
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr};
 
 const SOURCE_MAC_OPTION: [u8; 2] = [1, 1];
 
-/// `None` if the two addresses are of different families.
+/// Tells smoltcp where a peer is, in the only way it can be told: by a question in the peer's name,
+/// which never reaches the wire. `None` if the two addresses are of different families.
 pub fn frame(peer: (IpAddr, Mac), own: (IpAddr, Mac)) -> Option<Vec<u8>> {
-    let (peer_mac, own_mac) = (peer.1.0, own.1.0);
-    let ethernet = PacketBuilder::ethernet2(peer_mac, own_mac);
+    question(peer, own, own.0)
+}
+
+/// Asks everyone on the link for the MAC of `wanted`.
+pub fn solicitation(asker: (IpAddr, Mac), wanted: IpAddr) -> Option<Vec<u8>> {
+    const SOLICITED_NODES: u128 = 0xff02 << 112 | 0x1_ff00_0000;
+    let IpAddr::V6(address) = wanted else {
+        return question(asker, (wanted, Mac::BROADCAST), wanted);
+    };
+    let group = Ipv6Addr::from_bits(SOLICITED_NODES | address.to_bits() & 0xff_ffff).into();
+    question(asker, (group, Mac::of_group(group)), wanted)
+}
+
+fn question(from: (IpAddr, Mac), to: (IpAddr, Mac), wanted: IpAddr) -> Option<Vec<u8>> {
+    let (from_mac, to_mac) = (from.1.0, to.1.0);
+    let ethernet = PacketBuilder::ethernet2(from_mac, to_mac);
     let mut frame = Vec::new();
-    let written = match (peer.0, own.0) {
-        (IpAddr::V4(peer), IpAddr::V4(own)) => {
+    let written = match (from.0, to.0) {
+        (IpAddr::V4(from), IpAddr::V4(to)) => {
             let request = ArpEthIpv4Packet {
                 operation: ArpOperation::REQUEST,
-                sender_mac: peer_mac,
-                sender_ipv4: peer.octets(),
-                target_mac: own_mac,
-                target_ipv4: own.octets(),
+                sender_mac: from_mac,
+                sender_ipv4: from.octets(),
+                target_mac: to_mac,
+                target_ipv4: to.octets(),
             };
             ethernet.arp(request.into()).write(&mut frame)
         }
-        (IpAddr::V6(peer), IpAddr::V6(own)) => {
-            let body = [&own.octets()[..], &SOURCE_MAC_OPTION, &peer_mac].concat();
-            let ip = ethernet.ipv6(peer.octets(), own.octets(), u8::MAX);
+        (IpAddr::V6(from), IpAddr::V6(to)) => {
+            let body = [&Gid::from(wanted).0[..], &SOURCE_MAC_OPTION, &from_mac].concat();
+            let ip = ethernet.ipv6(from.octets(), to.octets(), u8::MAX);
             let solicitation = ip.icmpv6(Icmpv6Type::NeighborSolicitation);
             solicitation.write(&mut frame, &body)
         }

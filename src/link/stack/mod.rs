@@ -146,17 +146,17 @@ impl OwnStack {
             .poll(instant(now), &mut port, &mut self.connections.sockets);
         self.connections.sweep(now);
         for frame in self.untagged.iter() {
-            let vlans = self.vlans_for(frame);
-            out.push_with(|bytes| {
-                bytes.extend(&frame[..MACS_LEN]);
-                for tag in vlans.as_slice() {
-                    bytes.extend(tag.tpid.to_be_bytes());
-                    bytes.extend(tag.tci.to_be_bytes());
-                }
-                bytes.extend(&frame[MACS_LEN..]);
-            });
+            push_tagged(frame, self.vlans_for(frame), out);
         }
         self.untagged.clear();
+    }
+
+    /// Adds to `out` the ARP request or solicitation for a peer that has not spoken first. The
+    /// answer is the caller's to read.
+    pub fn ask_for(&self, neighbour: IpAddr, own: IpAddr, vlans: Vlans, out: &mut Batch) {
+        if let Some(frame) = introduction::solicitation((own, self.mac), neighbour) {
+            push_tagged(&frame, vlans, out);
+        }
     }
 
     /// How long until [`Self::poll`] has something to do, if no frame comes.
@@ -226,6 +226,17 @@ impl OwnStack {
 }
 
 const MLD_QUERY: u8 = 130;
+
+fn push_tagged(frame: &[u8], vlans: Vlans, out: &mut Batch) {
+    out.push_with(|bytes| {
+        bytes.extend(&frame[..MACS_LEN]);
+        for tag in vlans.as_slice() {
+            bytes.extend(tag.tpid.to_be_bytes());
+            bytes.extend(tag.tci.to_be_bytes());
+        }
+        bytes.extend(&frame[MACS_LEN..]);
+    });
+}
 
 fn instant(now: Duration) -> Instant {
     Instant::ZERO + now.into()
