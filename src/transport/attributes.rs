@@ -138,6 +138,15 @@ attributes! {
 impl QpAttributes {
     pub const RNR_RETRY_FOREVER: u8 = 7;
 
+    /// rxe and mlx5 round both depths up to a power of two, so a peer that was given the same
+    /// number as we were may use that many.
+    pub(super) fn reads_served(&self) -> u32 {
+        match self.responder_depth {
+            0 => 0,
+            depth => u32::from(depth).next_power_of_two(),
+        }
+    }
+
     pub(super) fn ack_timeout(&self) -> Option<Duration> {
         (self.timeout > 0).then(|| Duration::from_nanos(4096 << self.timeout))
     }

@@ -9,7 +9,7 @@ use crate::wire::Qpn;
 #[derive(Debug, Default)]
 pub(super) struct Notifier {
     quiet_until: Duration,
-    pub due: Option<Box<(Route, Qpn)>>,
+    pub due: Option<(Route, Qpn)>,
 }
 
 impl Notifier {
@@ -20,14 +20,14 @@ impl Notifier {
     pub fn saw_mark(&mut self, now: Duration, back: Route, sender: Qpn) {
         if now >= self.quiet_until {
             self.quiet_until = now + Self::INTERVAL;
-            self.due = Some(Box::new((
+            self.due = Some((
                 Route {
                     traffic_class: Self::TRAFFIC_CLASS,
                     source_port: 0,
                     ..back
                 },
                 sender,
-            )));
+            ));
         }
     }
 }

@@ -76,6 +76,8 @@ pub(super) struct Qp {
     notifier: Notifier,
     pacer: Pacer,
     established: bool,
+    /// The last data packet was a READ response, so the next is a request if one waits.
+    requester_is_next: bool,
 }
 
 impl Qp {
@@ -94,6 +96,7 @@ impl Qp {
             notifier: Notifier::default(),
             pacer: Pacer::default(),
             established: false,
+            requester_is_next: false,
         }
     }
 
@@ -130,6 +133,9 @@ impl Qp {
                 self.fail(None, shared);
             }
             QpState::ReadyToReceive => self.responder.expect(attributes.receive_psn),
+            QpState::ReadyToSend => {
+                (self.core.fault, self.core.attributes.notify_drained) = (None, false);
+            }
             _ => {}
         }
         self.core.state = to;
@@ -226,6 +232,7 @@ impl Qp {
             self.notify_congestion(now, path, packet);
         }
         if self.core.state == QpState::ReadyToReceive
+            && self.core.config.transport != Transport::Ud
             && !std::mem::replace(&mut self.established, true)
         {
             shared.events.push_back(Event::Established(self.core.qpn));
@@ -269,7 +276,8 @@ impl Qp {
         self.notifier.due.is_some() || self.responder.has_answers() || self.requester.has_unsent()
     }
 
-    /// Sends one packet if one is due. Answers go before requests.
+    /// Sends one packet if one is due. Answers go before requests, except that READ responses
+    /// and requests take turns: a peer that keeps reading must not stop our own sends.
     pub fn send_one(
         &mut self,
         now: Duration,
@@ -282,26 +290,58 @@ impl Qp {
             return Sent::Control;
         }
         let data_allowed = self.pacer.holds_until(now).is_none();
+        let mut sent = Sent::Nothing;
+        if data_allowed && std::mem::take(&mut self.requester_is_next) {
+            sent = self.send_request(now, shared, outbox);
+        }
+        if sent == Sent::Nothing {
+            sent = self.send_answer(now, data_allowed, shared, outbox);
+            self.requester_is_next |= sent == Sent::Data;
+        }
+        if sent == Sent::Nothing && data_allowed {
+            sent = self.send_request(now, shared, outbox);
+        }
+        if sent == Sent::Data {
+            self.pacer.sent(now);
+        }
+        sent
+    }
+
+    fn send_answer(
+        &mut self,
+        now: Duration,
+        data_allowed: bool,
+        shared: &mut Resources,
+        outbox: &mut dyn Outbox,
+    ) -> Sent {
         let mut context = Context {
             now,
             qp: &self.core,
             shared,
         };
-        let sent = match self.responder.send_one(&mut context, data_allowed, outbox) {
-            Ok(Sent::Nothing) if data_allowed && self.requester.has_unsent() => {
-                let sent = self.requester.send_one(&mut context, outbox);
-                self.settle_sends(shared);
-                sent
-            }
-            Ok(sent) => sent,
-            Err(fault) => {
-                self.fail(Some(fault), shared);
-                Sent::Control
-            }
-        };
-        if sent == Sent::Data {
-            self.pacer.sent(now);
+        let sent = self.responder.send_one(&mut context, data_allowed, outbox);
+        sent.unwrap_or_else(|fault| {
+            self.fail(Some(fault), shared);
+            Sent::Control
+        })
+    }
+
+    fn send_request(
+        &mut self,
+        now: Duration,
+        shared: &mut Resources,
+        outbox: &mut dyn Outbox,
+    ) -> Sent {
+        if !self.requester.has_unsent() {
+            return Sent::Nothing;
         }
+        let mut context = Context {
+            now,
+            qp: &self.core,
+            shared,
+        };
+        let sent = self.requester.send_one(&mut context, outbox);
+        self.settle_sends(shared);
         sent
     }
 

@@ -26,7 +26,7 @@ impl Requester {
             Some(Syndrome::Rnr(timer)) => self.handle_rnr(context, number, timer),
             Some(Syndrome::Nak(nak)) => self.handle_nak(context, number, nak),
             _ if packet.opcode().operation() == Operation::Acknowledge => {
-                self.acknowledge_before(context, number + 1)
+                self.acknowledge_before(context, number + 1, number)
             }
             _ => self.handle_result(context, number, packet),
         });
@@ -52,9 +52,14 @@ impl Requester {
         }
     }
 
-    /// Takes every packet before `end` as acknowledged. A READ or an atomic needs its own
-    /// response, so passing over one is an implied NAK.
-    fn acknowledge_before(&mut self, context: &mut Context<'_>, end: u64) -> Result<(), Violation> {
+    /// Takes every packet before `end` as acknowledged by the response to packet `by`. A READ or
+    /// an atomic needs its own response, so passing over one is an implied NAK.
+    fn acknowledge_before(
+        &mut self,
+        context: &mut Context<'_>,
+        end: u64,
+        by: u64,
+    ) -> Result<(), Violation> {
         let mut covered = self.queue.iter().take_while(|work| work.first < end);
         let unanswered = covered.find(|work| work.needs_own_response() && work.end > self.acked);
         let reached = unanswered.map_or(end, |work| work.first.max(self.acked));
@@ -68,7 +73,7 @@ impl Requester {
         }
         Err(Violation::ResponseSkips {
             missing: psn_of(context.qp, reached),
-            actual: psn_of(context.qp, end),
+            actual: psn_of(context.qp, by),
         })
     }
 
@@ -95,7 +100,7 @@ impl Requester {
         number: u64,
         packet: &Packet<'_>,
     ) -> Result<(), Violation> {
-        self.acknowledge_before(context, number)?;
+        self.acknowledge_before(context, number, number)?;
         let (qp, owner) = (context.qp, self.owner(number));
         let work = &mut self.queue[owner];
         let awaited = Awaited {
@@ -142,14 +147,13 @@ impl Requester {
             nak,
             psn: psn_of(context.qp, number),
         };
-        let in_order = self.acknowledge_before(context, number);
+        let in_order = self.acknowledge_before(context, number, number);
         if nak != Nak::Sequence {
             // The responder has failed, so a READ that it left unanswered will stay so.
             self.fail_at(self.acked, Status::Flushed, naked);
             self.fail_at(number, Status::after_nak(nak), naked);
         } else if in_order.is_ok() && !self.recovering {
-            context.shared.counters.packet_seq_err += 1;
-            self.recover(context);
+            context.shared.counters.packet_seq_err += u64::from(self.recover(context));
         }
         Err(naked)
     }
@@ -160,7 +164,7 @@ impl Requester {
         number: u64,
         timer: RnrTimer,
     ) -> Result<(), Violation> {
-        self.acknowledge_before(context, number)?;
+        self.acknowledge_before(context, number, number)?;
         if matches!(self.timer, Timer::RnrWait(_)) {
             return Ok(());
         }
@@ -187,8 +191,7 @@ impl Requester {
         match self.timer {
             Timer::RnrWait(end) if end <= context.now => self.timer = Timer::Idle,
             Timer::AwaitingAck(end) if end <= context.now => {
-                context.shared.counters.local_ack_timeout_err += 1;
-                self.recover(context);
+                context.shared.counters.local_ack_timeout_err += u64::from(self.recover(context));
                 // The responder has reported no gap yet, and may if the retry is lost too.
                 self.recovering = false;
             }
@@ -196,8 +199,8 @@ impl Requester {
         }
     }
 
-    /// Uses a retry to go back, or fails if none is left.
-    fn recover(&mut self, context: &Context<'_>) {
+    /// Uses a retry to go back, or fails if none is left. Says whether one was.
+    fn recover(&mut self, context: &Context<'_>) -> bool {
         let retries = context.qp.attributes.retry_count;
         if self.retries_used >= retries {
             let psn = psn_of(context.qp, self.acked);
@@ -207,11 +210,13 @@ impl Requester {
                 peer_answered: self.peer_answered,
             };
             self.fail_at(self.acked, Status::RetryExceeded, spent);
+            return false;
         }
-        self.retries_used = self.retries_used.saturating_add(1);
+        self.retries_used += 1;
         self.recovering = true;
         self.go_back();
         self.timer = Timer::Idle;
+        true
     }
 
     /// Sends on from the oldest packet that is not acknowledged.

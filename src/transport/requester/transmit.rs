@@ -45,8 +45,9 @@ impl Requester {
         let is_read = work.needs_own_response();
         let draining = context.qp.state == QpState::SendDrained && !work.begun;
         let fenced = work.request.fence && self.reads_in_flight > 0;
-        let too_deep = is_read && self.reads_in_flight >= attributes.initiator_depth.into();
-        let window_full = self.next - self.acked >= context.shared.settings.window.into()
+        // What was posted before the depth was lowered to zero must still finish.
+        let too_deep = is_read && self.reads_in_flight >= attributes.initiator_depth.max(1).into();
+        let window_full = self.next - self.acked >= context.shared.settings.window.max(1).into()
             || (is_read && work.end - self.acked > Psn::WINDOW.into());
         let waiting = matches!(self.timer, Timer::RnrWait(_)) || self.credits.is_closed();
         work.failure.is_none() && !(draining || fenced || too_deep || window_full || waiting)

@@ -64,6 +64,16 @@ struct Answer {
     response: Option<Response>,
 }
 
+impl Answer {
+    /// A repeat may arrive after its READ has completed and the key was rightly withdrawn.
+    fn is_outdated(&self, context: &Context<'_>) -> bool {
+        self.response.is_some_and(|response| match response.body {
+            Body::Data { rest, .. } => response.repeat && !is_readable(context, rest),
+            Body::Original(_) => false,
+        })
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 struct Remembered {
     psn: Psn,
@@ -131,7 +141,7 @@ impl Answers {
         body: Body,
     ) -> Reply {
         let psn = request.psn();
-        while self.history.len() >= context.qp.attributes.responder_depth.into() {
+        while self.history.len() >= context.qp.attributes.reads_served() as usize {
             let Some(forgotten) = self.history.pop_front() else {
                 break;
             };
@@ -181,7 +191,8 @@ impl Answers {
                 let asked = duplicate
                     .headers
                     .reth
-                    .filter(|asked| is_part(*asked, whole, skipped, mtu))?;
+                    .filter(|asked| is_part(*asked, whole, skipped, mtu))
+                    .filter(|asked| is_readable(context, *asked))?;
                 Body::Data {
                     rest: asked,
                     starts: skipped == 0 || context.shared.settings.read_retry_restarts,
@@ -211,13 +222,18 @@ impl Answers {
     }
 
     /// Sends the next packet. If a READ's key has gone meanwhile, a NAK takes the place of
-    /// everything that is left.
+    /// everything that is left, unless this is only a repeat.
     pub fn send_one(
         &mut self,
         context: &Context<'_>,
         data_allowed: bool,
         outbox: &mut dyn Outbox,
     ) -> Result<Sent, Violation> {
+        while self
+            .due
+            .pop_front_if(|answer| answer.is_outdated(context))
+            .is_some()
+        {}
         let Some(answer) = self.due.front_mut() else {
             return Ok(Sent::Nothing);
         };
@@ -287,6 +303,11 @@ fn response_opcode(position: Position) -> Opcode {
         Position::Last => Opcode::READ_RESPONSE_LAST,
         Position::Only => Opcode::READ_RESPONSE_ONLY,
     }
+}
+
+fn is_readable(context: &Context<'_>, range: Reth) -> bool {
+    let (keys, asker) = (&context.shared.keys, context.qp.asker());
+    range.len == 0 || keys.remote(asker, range, Access::REMOTE_READ).is_ok()
 }
 
 fn read(context: &Context<'_>, part: Reth, payload: &mut [u8]) -> Result<(), Violation> {

@@ -128,7 +128,7 @@ impl Responder {
             .needs_own_response()
             .then(|| ReadLoad {
                 unanswered: self.answers.unanswered(),
-                depth: context.qp.attributes.responder_depth.into(),
+                depth: context.qp.attributes.reads_served(),
             });
     }
 
