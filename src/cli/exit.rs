@@ -1,6 +1,7 @@
 //! Exit codes, and how a command that cannot go on says so.
 
 use std::fmt::Display;
+use std::io::{self, BufWriter, ErrorKind, Write};
 use std::process::ExitCode;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -44,6 +45,17 @@ pub fn run<Arguments: clap::Parser>(command: impl FnOnce(Arguments) -> Outcome) 
         Exit::Unusable
     });
     exit.into()
+}
+
+/// Writes to standard output. A reader that stops early, as `head` does, is no failure.
+pub fn print(write: impl FnOnce(&mut dyn Write) -> io::Result<()>) -> Result<(), Failure> {
+    let mut out = BufWriter::new(anstream::stdout().lock());
+    match write(&mut out).and_then(|()| out.flush()) {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            Err(format!("standard output: {error}").into())
+        }
+        _ => Ok(()),
+    }
 }
 
 fn is_help(error: &clap::Error) -> bool {

@@ -1,7 +1,9 @@
 //! One file per command: arguments and wiring only.
 
 mod declared;
+mod decode;
 mod exit;
+mod explain;
 mod input;
 
 use std::process::ExitCode;
@@ -9,9 +11,17 @@ use std::process::ExitCode;
 /// A RoCEv2 endpoint in user space that says why a packet was ignored.
 #[derive(Debug, clap::Parser)]
 #[command(name = "softroce", version)]
-enum Command {}
+enum Command {
+    /// Show one packet: its fields, its ICRC step by step, and the corrected frame
+    Decode(decode::Args),
+    /// Say what an identifier, a completion status, a counter or an error message means
+    Explain(explain::Args),
+}
 
 /// The `softroce` program.
 pub fn softroce() -> ExitCode {
-    exit::run(|command: Command| match command {})
+    exit::run(|command: Command| match command {
+        Command::Decode(args) => decode::run(&args),
+        Command::Explain(args) => explain::run(&args),
+    })
 }

@@ -1,1 +1,4 @@
 //! What people and programs read.
+
+pub mod decode;
+pub mod explain;

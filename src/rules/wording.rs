@@ -34,9 +34,7 @@ fn bytes(count: impl fmt::Display) -> String {
 
 /// In the order in which they are sent.
 pub fn icrc_bytes(icrc: u32) -> String {
-    icrc.to_le_bytes()
-        .map(|byte| format!("{byte:02x}"))
-        .join(" ")
+    crate::wire::spaced_hex(&icrc.to_le_bytes())
 }
 
 fn range(start: u64, len: Option<u64>) -> String {

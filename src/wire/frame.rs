@@ -231,6 +231,20 @@ impl<'a> Frame<'a> {
         }
     }
 
+    /// The bytes without an FCS, if a right one follows the datagram that ends at `end`.
+    pub fn without_fcs(&self, end: usize) -> &'a [u8] {
+        match self.bytes.split_last_chunk() {
+            Some((rest, fcs))
+                if self.ethernet.is_some()
+                    && rest.len() >= end
+                    && crc32fast::hash(rest).to_le_bytes() == *fcs =>
+            {
+                rest
+            }
+            _ => self.bytes,
+        }
+    }
+
     fn roce_at(&self, offset: usize, len: usize, udp: Option<Udp>) -> Content<'a> {
         Content::Roce(Roce {
             frame: self.bytes,

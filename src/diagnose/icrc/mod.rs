@@ -5,6 +5,7 @@ mod detail;
 mod field;
 #[cfg(test)]
 pub mod inject;
+mod mend;
 mod recipe;
 pub mod register;
 mod sample;
@@ -94,9 +95,13 @@ impl Search {
         }
     }
 
+    fn theory(&self) -> Option<Theory> {
+        Some(self.state.as_ref()?.answer?.theory)
+    }
+
     /// The packet's true length from the BTH to the pad, if its ICRC is absent or uncounted.
     pub fn mended_len(&self, frame: &Frame<'_>, roce: &Roce<'_>) -> Option<usize> {
-        let theory = self.state.as_ref()?.answer?.theory;
+        let theory = self.theory()?;
         let has_room = || match Sample::new(frame, roce, 0) {
             Some(sample) => !theory.fits(&sample) && sample.room() == sample::Room::Present,
             None => roce.icrc() == Icrc::Good,

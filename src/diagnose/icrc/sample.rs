@@ -56,7 +56,7 @@ impl<'a> Sample<'a> {
         let bth = Bth::parse(frame.bytes.get(roce.offset..end)?)?;
         Some(Sample {
             number,
-            bytes: Cow::Borrowed(without_fcs(frame, end)),
+            bytes: Cow::Borrowed(frame.without_fcs(end)),
             has_ethernet: frame.ethernet.is_some(),
             layout: roce.layout()?,
             ip: roce.ip?.offset,
@@ -147,20 +147,6 @@ impl<'a> Sample<'a> {
             return Room::Doubtful;
         }
         Room::Unknown
-    }
-}
-
-/// The frame without an FCS that follows the datagram, which ends at `end`.
-pub(super) fn without_fcs<'a>(frame: &Frame<'a>, end: usize) -> &'a [u8] {
-    match frame.bytes.split_last_chunk() {
-        Some((rest, fcs))
-            if frame.ethernet.is_some()
-                && rest.len() >= end
-                && crc32fast::hash(rest).to_le_bytes() == *fcs =>
-        {
-            rest
-        }
-        _ => frame.bytes,
     }
 }
 

@@ -1,7 +1,7 @@
 //! One table of bit positions per message, from which both its reader and its writer come.
 
 use std::fmt;
-use std::ops::Deref;
+use std::ops::{Deref, Range};
 
 use crate::wire::{Gid, Psn, Qpn};
 
@@ -11,6 +11,26 @@ pub struct Span {
     start: usize,
     len: usize,
 }
+
+impl Span {
+    /// The bytes that hold any of its bits.
+    pub const fn bytes(self) -> Range<usize> {
+        self.start / 8..(self.start + self.len).div_ceil(8)
+    }
+
+    pub const fn width(self) -> usize {
+        self.len
+    }
+
+    /// Its highest and lowest bit, if it is part of one byte.
+    pub fn within_byte(self) -> Option<(usize, usize)> {
+        let top = 7 - self.start % 8;
+        (self.len < 8 && self.len <= top + 1).then(|| (top, top + 1 - self.len))
+    }
+}
+
+/// A field's name, places and value.
+pub type Listed = (&'static str, Vec<Span>, String);
 
 pub const fn bytes(offset: usize, len: usize) -> Span {
     bits(offset, 7, len * 8)
@@ -129,6 +149,16 @@ impl<const N: usize> fmt::Debug for Private<N> {
     }
 }
 
+impl<const N: usize> fmt::Display for Private<N> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.iter().all(|&byte| byte == 0) {
+            f.write_str("zeros")
+        } else {
+            write!(f, "{self:?}")
+        }
+    }
+}
+
 impl<const N: usize> Field for Private<N> {
     fn read(body: &[u8], spans: &[Span]) -> Self {
         Self(std::array::from_fn(|i| body[spans[0].start / 8 + i]))
@@ -153,6 +183,11 @@ macro_rules! layout {
         impl $name {
             pub(super) fn read(body: &[u8]) -> Self {
                 Self { $($field: $crate::wire::cm::layout::Field::read(body, &[$($span),+]),)* }
+            }
+
+            #[allow(dead_code, reason = "only the message bodies are listed")]
+            pub(super) fn fields(&self) -> Vec<$crate::wire::cm::layout::Listed> {
+                vec![$((stringify!($field), vec![$($span),+], self.$field.to_string()),)*]
             }
 
             pub(super) fn write(&self, body: &mut [u8]) {

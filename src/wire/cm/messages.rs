@@ -27,6 +27,12 @@ pub enum Subject {
     Other,
 }
 
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(["REQ", "REP", "other"][*self as usize])
+    }
+}
+
 number_fields! {
     CommId: |n| CommId(n as u32), |id| id.0.into();
     ServiceId: |n| ServiceId(n as u64), |id| id.0.into();

@@ -2,7 +2,7 @@
 
 mod address;
 mod attributes;
-mod layout;
+pub(super) mod layout;
 mod messages;
 mod reason;
 #[cfg(test)]
@@ -23,7 +23,7 @@ pub const MANAGEMENT_QKEY: u32 = 0x8001_0000;
 /// The Q_Key of the UD queue pairs that RDMA-CM sets up.
 pub const DATAGRAM_QKEY: u32 = 0x0123_4567;
 
-const HEADER_LEN: usize = 24;
+pub(super) const HEADER_LEN: usize = 24;
 /// The first bytes of every CM datagram.
 const FIXED_BYTES: [(&str, u8); 4] = [
     ("base version", 1),
@@ -75,6 +75,12 @@ macro_rules! messages {
             pub const fn name(&self) -> &'static str {
                 match self {
                     $(Message::$body(_) => $name,)*
+                }
+            }
+
+            pub(super) fn fields(&self) -> Vec<layout::Listed> {
+                match self {
+                    $(Message::$body(message) => message.fields(),)*
                 }
             }
 
