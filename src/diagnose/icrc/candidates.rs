@@ -6,11 +6,10 @@
 use rustc_hash::FxHashMap;
 
 use super::field::{DONT_FRAGMENT, Edit, Field};
-use super::recipe::{
-    Beat, BitOrder, Cover, Edits, Head, Output, Prefix, Recipe, Seed, Tail, variant_bit,
-};
+use super::recipe::{BitOrder, Cover, Edits, Head, Prefix, Recipe, Seed, variant_bit};
 use super::register::Rewind;
 use super::sample::Sample;
+use super::tail::{Beat, Output, Tail};
 
 /// The most that a recipe may weigh if it takes a field to have changed.
 pub(super) const MAX_WEIGHT_WITH_FIELD: usize = 3;

@@ -1,8 +1,9 @@
 //! The particulars of each cause, in words.
 
 use super::field::{Change, DONT_FRAGMENT, Field};
-use super::recipe::{Beat, Cover, Origin, Prefix, Recipe, Seed, Tail, VARIANTS};
+use super::recipe::{Cover, Prefix, Recipe, Seed, VARIANTS};
 use super::sample::{Room, Sample};
+use super::tail::{Beat, Origin, Tail};
 use super::theory::Theory;
 use crate::rules::Cause;
 
@@ -18,8 +19,17 @@ pub(super) fn describe(cause: Cause, theory: &Theory, samples: &[&Sample<'_>]) -
             )
         }
         (_, Theory::Computed(recipe)) => of_recipe(cause, recipe, samples),
-        (_, Theory::Constant { value, .. }) => {
-            format!("the value sent is {}", crate::rules::icrc_bytes(*value))
+        (_, Theory::Constant { value, uncounted }) => {
+            let sure = *uncounted || samples.iter().any(|sample| sample.room() == Room::Present);
+            let doubt = if sure {
+                ""
+            } else {
+                ", unless the payload ends so and there is no ICRC"
+            };
+            format!(
+                "the value sent is {}{doubt}",
+                crate::rules::icrc_bytes(*value)
+            )
         }
         _ => samples
             .iter()

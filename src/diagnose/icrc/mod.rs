@@ -9,6 +9,7 @@ mod mend;
 mod recipe;
 pub mod register;
 mod sample;
+mod tail;
 #[cfg(test)]
 mod tests;
 mod theory;

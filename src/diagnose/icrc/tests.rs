@@ -375,6 +375,18 @@ fn a_send_without_an_icrc_is_known_by_its_pattern() {
 }
 
 #[test]
+fn a_constant_after_a_send_may_be_its_payload() {
+    let packets = [(Opcode::SEND_ONLY, 16); 2];
+    let sends = Traffic::of(&mut seeded(), Network::V4, &packets).with(&[Constant(7)]);
+    let writes = Traffic::writes(&mut seeded(), &[16, 16]).with(&[Constant(7)]);
+    assert!(explain(&sends).causes[0].1.ends_with("there is no ICRC"));
+    assert_eq!(
+        explain(&writes).causes[0].1,
+        "the value sent is 07 00 00 00"
+    );
+}
+
+#[test]
 fn any_length_field_and_any_cut_is_survived() {
     let mut rng = seeded();
     let frame = &Traffic::of(&mut rng, Network::V4, &[(Opcode::SEND_ONLY, 1)]).frames[0];
