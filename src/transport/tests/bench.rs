@@ -36,9 +36,20 @@ pub fn segment(offset: u32, len: u32) -> Segment {
 
 /// Takes packets up to a limit.
 #[derive(Debug)]
-struct Tray {
+pub struct Tray {
     room: usize,
     packets: Vec<(Route, Vec<u8>)>,
+}
+
+impl Tray {
+    pub fn collect(engine: &mut Engine, now: Duration, room: usize) -> Vec<(Route, Vec<u8>)> {
+        let mut tray = Tray {
+            room,
+            packets: Vec::new(),
+        };
+        engine.poll_transmit(now, &mut tray);
+        tray.packets
+    }
 }
 
 impl Outbox for Tray {
@@ -157,11 +168,7 @@ impl Bench {
     }
 
     pub fn transmit_up_to(&mut self, room: usize) -> Step {
-        let mut tray = Tray {
-            room,
-            packets: Vec::new(),
-        };
-        self.engine.poll_transmit(self.now, &mut tray);
+        let packets = Tray::collect(&mut self.engine, self.now, room);
         let parse = |(route, bytes): &(Route, Vec<u8>)| {
             let packet = Packet::parse(bytes).unwrap();
             Wire {
@@ -172,7 +179,7 @@ impl Bench {
         };
         Step {
             verdict: None,
-            sent: tray.packets.iter().map(parse).collect(),
+            sent: packets.iter().map(parse).collect(),
         }
     }
 

@@ -4,6 +4,7 @@ mod answers;
 mod bench;
 mod packets;
 mod refusals;
+mod simulation;
 mod unreliable;
 
 /// What every script uses.
