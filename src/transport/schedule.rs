@@ -1,6 +1,6 @@
 //! Which queue pairs have something to send, and which wait for a time.
 
-use std::collections::{BTreeSet, VecDeque};
+use std::collections::VecDeque;
 use std::time::Duration;
 
 use crate::wire::Qpn;
@@ -15,7 +15,8 @@ pub(super) struct Booking {
 #[derive(Debug, Default)]
 pub(super) struct Schedule {
     pub turns: VecDeque<Qpn>,
-    wakes: BTreeSet<(Duration, Qpn)>,
+    /// Sorted. A tree would allocate as they come and go, and most go in or out near an end.
+    wakes: VecDeque<(Duration, Qpn)>,
 }
 
 impl Schedule {
@@ -30,9 +31,16 @@ impl Schedule {
     pub fn wake_by(&mut self, time: Duration, qpn: Qpn, booking: &mut Booking) {
         if booking.wake.is_none_or(|booked| time < booked) {
             if let Some(booked) = booking.wake.replace(time) {
-                self.wakes.remove(&(booked, qpn));
+                self.remove_wake(booked, qpn);
             }
-            self.wakes.insert((time, qpn));
+            let place = self.wakes.partition_point(|wake| *wake < (time, qpn));
+            self.wakes.insert(place, (time, qpn));
+        }
+    }
+
+    fn remove_wake(&mut self, time: Duration, qpn: Qpn) {
+        if let Ok(place) = self.wakes.binary_search(&(time, qpn)) {
+            self.wakes.remove(place);
         }
     }
 
@@ -41,16 +49,17 @@ impl Schedule {
             self.turns.retain(|waiting| *waiting != qpn);
         }
         if let Some(booked) = booking.wake {
-            self.wakes.remove(&(booked, qpn));
+            self.remove_wake(booked, qpn);
         }
     }
 
     pub fn next_wake(&self) -> Option<Duration> {
-        self.wakes.first().map(|(time, _)| *time)
+        self.wakes.front().map(|(time, _)| *time)
     }
 
     pub fn pop_due(&mut self, now: Duration) -> Option<Qpn> {
-        self.next_wake().filter(|time| *time <= now)?;
-        self.wakes.pop_first().map(|(_, qpn)| qpn)
+        self.wakes
+            .pop_front_if(|(time, _)| *time <= now)
+            .map(|(_, qpn)| qpn)
     }
 }

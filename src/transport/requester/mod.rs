@@ -38,6 +38,8 @@ pub(super) struct Requester {
     acked: u64,
     /// The packet to send next. It is below `sent` while going back.
     next: u64,
+    /// Just past the newest packet that asked for an answer, since last going back.
+    asked: u64,
     /// The first packet that was never sent.
     sent: u64,
     /// The first packet that no posted request has.

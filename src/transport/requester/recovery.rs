@@ -221,7 +221,7 @@ impl Requester {
 
     /// Sends on from the oldest packet that is not acknowledged.
     fn go_back(&mut self) {
-        self.next = self.acked;
+        (self.next, self.asked) = (self.acked, self.acked);
         self.cursor = self
             .queue
             .iter()
@@ -243,12 +243,13 @@ impl Requester {
         }
     }
 
+    /// It runs only while an answer is owed: a slowed requester may take long to ask for one.
     pub(super) fn restart_timer(&mut self, context: &Context<'_>) {
         let timeout = context
             .qp
             .attributes
             .ack_timeout()
-            .filter(|_| self.acked < self.sent);
+            .filter(|_| self.acked < self.asked);
         self.timer = timeout.map_or(Timer::Idle, |timeout| {
             Timer::AwaitingAck(context.now + timeout)
         });

@@ -47,10 +47,14 @@ impl Requester {
         let fenced = work.request.fence && self.reads_in_flight > 0;
         // What was posted before the depth was lowered to zero must still finish.
         let too_deep = is_read && self.reads_in_flight >= attributes.initiator_depth.max(1).into();
-        let window_full = self.next - self.acked >= context.shared.settings.window.max(1).into()
+        let window_full = (self.asked > self.acked && self.fills_window(context, self.next))
             || (is_read && work.end - self.acked > Psn::WINDOW.into());
         let waiting = matches!(self.timer, Timer::RnrWait(_)) || self.credits.is_closed();
         work.failure.is_none() && !(draining || fenced || too_deep || window_full || waiting)
+    }
+
+    fn fills_window(&self, context: &Context<'_>, next: u64) -> bool {
+        next - self.acked >= context.shared.settings.window.into()
     }
 
     fn send_packet(
@@ -79,7 +83,10 @@ impl Requester {
             let probes = begins_send && self.credits.begin_send(work.receives_before, self.next);
             // Several ACKs per window keep it open.
             let interval = u64::from(context.shared.settings.window / 4).max(1);
-            headers.bth.ack_req = position.ends() || probes || after.is_multiple_of(interval);
+            headers.bth.ack_req = position.ends()
+                || probes
+                || after.is_multiple_of(interval)
+                || (self.asked <= self.acked && self.fills_window(context, after));
         }
         let route = match &work.request.destination {
             Some(to) if qp.config.transport == Transport::Ud => qp.route_to(&to.address, to.qpn),
@@ -95,6 +102,9 @@ impl Requester {
         }
         self.next = after;
         self.sent = self.sent.max(after);
+        if headers.bth.ack_req {
+            self.asked = after;
+        }
         if !qp.is_reliable() {
             self.acked = after;
         } else if self.timer == Timer::Idle {
