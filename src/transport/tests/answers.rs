@@ -179,7 +179,7 @@ fn a_duplicate_send_or_write_is_not_executed_and_draws_the_newest_psn() {
     qp.receive(write_only(99))
         .is(Outcome::Duplicate)
         .answers(ack(102));
-    assert_eq!(qp.completed(), [(1, Status::Success)]);
+    assert_eq!(qp.completed(), [(1, Success)]);
     assert_eq!(
         (qp.memory(0..8), qp.status().expected_psn),
         (pattern(0..8), Psn::new(103))

@@ -21,6 +21,18 @@ pub const VA: u64 = 0x7f00_0001_0000;
 pub const LEN: u64 = 0x1_0000;
 pub const MTU: u32 = 256;
 
+pub const THERE: Remote = Remote {
+    va: 0x5000,
+    rkey: 0x77,
+};
+pub const WRITE: Action = Action::Write(THERE);
+pub const READ: Action = Action::Read(THERE);
+pub const ADD: Action = Action::FetchAdd { at: THERE, add: 5 };
+/// 4.096 us times 2 to the 14th.
+pub const ACK_TIMEOUT: Duration = Duration::from_nanos(67_108_864);
+pub const RNR_WAIT: Duration = Duration::from_micros(640);
+pub const INSTANT: Duration = Duration::from_nanos(1);
+
 /// What the region holds at first.
 pub fn pattern(range: Range<u32>) -> Vec<u8> {
     range.map(|offset| (offset % 251) as u8).collect()
@@ -31,6 +43,14 @@ pub fn segment(offset: u32, len: u32) -> Segment {
         address: VA + u64::from(offset),
         len,
         lkey: KEY,
+    }
+}
+
+pub fn datagram_to(peer: IpAddr, qpn: Qpn, qkey: u32, len: u32) -> SendRequest {
+    let address = Address::new(OWN, peer);
+    SendRequest {
+        destination: Some(Box::new(Destination { address, qpn, qkey })),
+        ..SendRequest::new(1, Action::Send, segment(0, len))
     }
 }
 
@@ -149,6 +169,31 @@ impl Bench {
         self.engine.post_receive(QPN, request).unwrap();
     }
 
+    pub fn post(&mut self, id: u64, action: Action, len: u32) -> Step {
+        self.post_request(SendRequest::new(id, action, segment(0, len)))
+    }
+
+    pub fn post_request(&mut self, request: SendRequest) -> Step {
+        self.engine.post_send(QPN, request).unwrap();
+        self.transmit()
+    }
+
+    pub fn wait(&mut self, time: Duration) -> Step {
+        self.now += time;
+        if self
+            .engine
+            .poll_timeout()
+            .is_some_and(|due| due <= self.now)
+        {
+            self.engine.handle_timeout(self.now);
+        }
+        self.transmit()
+    }
+
+    pub fn go_to(&mut self, state: QpState) {
+        self.engine.modify_qp(QPN, &QpChange::to(state)).unwrap();
+    }
+
     /// Hands a packet over, and lets nothing leave.
     pub fn take(&mut self, wire: Wire) -> Verdict {
         self.engine
@@ -264,6 +309,13 @@ impl Step {
     #[track_caller]
     pub fn drops_for(self, rule: Rule) -> Step {
         self.breaks(rule).is(Outcome::Dropped).stays_silent()
+    }
+
+    pub fn psns(&self) -> Vec<u32> {
+        self.sent
+            .iter()
+            .map(|wire| wire.headers.bth.psn.value())
+            .collect()
     }
 
     /// Of the last packet sent.

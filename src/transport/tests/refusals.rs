@@ -158,7 +158,7 @@ fn is_told_by_event(qp: &mut Bench, kind: QpErrorKind) {
             violation
         }]
     );
-    assert_eq!(qp.completed(), [(1, Status::Flushed)]);
+    assert_eq!(qp.completed(), [(1, Flushed)]);
 }
 
 #[test]
@@ -320,7 +320,7 @@ fn the_receive_in_use_carries_the_error_and_the_rest_are_flushed() {
             Nak::InvalidRequest,
             rule,
         );
-        assert_eq!(qp.completed(), [(1, status), (2, Status::Flushed)]);
+        assert_eq!(qp.completed(), [(1, status), (2, Flushed)]);
         assert_eq!(qp.events(), []);
     }
 }
@@ -382,7 +382,7 @@ fn a_full_completion_queue_ends_the_qp_without_an_answer() {
     assert_eq!(qp.events(), [Event::CqOverrun(qp.cq), failed]);
     assert_eq!(
         (qp.state(), qp.completed()),
-        (QpState::Error, vec![(1, Status::Success)])
+        (QpState::Error, vec![(1, Success)])
     );
 }
 

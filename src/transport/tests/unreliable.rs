@@ -53,7 +53,7 @@ fn uc_drops_a_bad_message_and_goes_on() {
     }
     assert!(qp.is_untouched());
     qp.receive(uc(Op::SEND_ONLY, 7, 8)).stays_silent();
-    assert_eq!(qp.completed(), [(1, Status::Success)]);
+    assert_eq!(qp.completed(), [(1, Success)]);
 }
 
 #[test]
@@ -102,7 +102,7 @@ fn a_datagram_that_cannot_be_taken_leaves_the_receive_posted() {
     qp.receive(datagram(8).with(|wire| wire.headers.deth.as_mut().unwrap().qkey = 1))
         .drops_for(Rule::QkeyMismatch);
     qp.receive(datagram(8)).is(Outcome::Executed);
-    assert_eq!(qp.completed(), [(1, Status::Success)]);
+    assert_eq!(qp.completed(), [(1, Success)]);
 }
 
 #[test]
@@ -124,11 +124,11 @@ fn a_multicast_goes_to_each_member_whose_qkey_matches() {
         qp.engine.attach_to_group(qpn, group).unwrap();
     }
     qp.receive(multicast.clone()).is(Outcome::Executed);
-    assert_eq!(qp.completed(), [2, 4, 5].map(|id| (id, Status::Success)));
+    assert_eq!(qp.completed(), [2, 4, 5].map(|id| (id, Success)));
     qp.engine.detach_from_group(Qpn::new(2), group).unwrap();
     qp.engine.destroy_qp(Qpn::new(4)).unwrap();
     qp.receive(multicast);
-    assert_eq!(qp.completed(), [(5, Status::Success)]);
+    assert_eq!(qp.completed(), [(5, Success)]);
     assert_eq!(
         qp.engine.detach_from_group(QPN, group),
         Err(VerbError::NotAMember(group))
