@@ -4,3 +4,5 @@ mod framer;
 mod management;
 
 pub mod target;
+
+pub mod responder;

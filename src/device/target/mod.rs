@@ -19,6 +19,8 @@ use rustc_hash::{FxHashMap, FxHashSet};
 pub use setup::{Identity, Origin, Policy, QpPlan, RegionPlan, Sending, Setup};
 
 use super::framer::{self, Framer, Hop};
+use super::management::Management;
+use crate::connect::cm;
 use crate::connect::spec::{Declared, QpSpec};
 use crate::rules::framing::Arrival;
 use crate::rules::{Access, Violation};
@@ -66,6 +68,8 @@ pub enum News {
         psn: Psn,
     },
     RegionClosed(ServedRegion),
+    /// A CM message from this address moved nothing forward.
+    CmRefused(IpAddr, cm::Refusal),
 }
 
 #[derive(Debug)]
@@ -85,6 +89,8 @@ struct Served {
 #[derive(Debug)]
 pub struct Target {
     pub engine: Engine,
+    /// It refuses every connection until it is told to listen.
+    pub management: Management,
     pub framer: Framer,
     policy: Policy,
     identity: Identity,
@@ -113,6 +119,7 @@ impl Target {
         Target {
             cq: engine.create_cq(usize::MAX),
             engine,
+            management: Management::new(cm::Config::new(0)),
             framer: Framer::new(policy.udp_port),
             policy,
             identity: Identity::default(),
@@ -383,7 +390,14 @@ impl Target {
             .ok()
             .filter(|_| !matches!(path.icrc, Icrc::Bad { .. }));
         let verdict = match packet.map_or(Ok(()), |packet| self.prepare(path, &packet)) {
-            Ok(()) => self.engine.handle_packet(now, path, bytes),
+            Ok(()) => {
+                let (verdict, refusal) =
+                    self.management
+                        .handle_packet(&mut self.engine, now, path, bytes);
+                self.news
+                    .extend(refusal.map(|refusal| News::CmRefused(path.source, refusal)));
+                verdict
+            }
             Err(violation) => Verdict::dropped(violation),
         };
         // Verdicts and completions say all that the events do.
@@ -403,7 +417,16 @@ impl Target {
 
     /// Builds the frames that are due, into [`Self::framer`].
     pub fn transmit(&mut self, now: Duration) {
-        self.engine.poll_transmit(now, &mut self.framer);
+        self.management
+            .poll_transmit(&mut self.engine, now, &mut self.framer);
+    }
+
+    pub fn poll_timeout(&self) -> Option<Duration> {
+        self.management.poll_timeout(&self.engine)
+    }
+
+    pub fn handle_timeout(&mut self, now: Duration) {
+        self.management.handle_timeout(&mut self.engine, now);
     }
 
     /// Those of the queue pairs that are planned with [`Sending`].

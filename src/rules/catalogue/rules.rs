@@ -438,4 +438,10 @@ catalogue! {
         effect: "The report may be incomplete.",
         fix: "Check a part of the traffic at a time.",
     }
+    HandshakeFailed {
+        id: "handshake.failed", severity: Error,
+        summary: "A perftest or pingpong handshake is malformed or broken off.",
+        effect: "A stock server prints a message that it could not exchange data, and exits.",
+        fix: "Send each message whole and in order, and wait for its answer before the next.",
+    }
 }

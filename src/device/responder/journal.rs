@@ -1,0 +1,333 @@
+//! The bounded queue from the data path to whoever reports.
+//!
+//! Pages of entries go one way and come back empty, so nothing is allocated per packet and the
+//! data path never waits. When no page is free, ordinary entries are counted and left out.
+
+use std::ops::Range;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
+
+use crossbeam_channel::{Receiver, Sender, bounded};
+
+use crate::device::target::{Judgement, News, Setup};
+use crate::link::{Problem, Received};
+use crate::rules::{Rule, Severity};
+
+const PAGES: usize = 64;
+const PAGE_ENTRIES: usize = 1024;
+const PAGE_BYTES: usize = 1 << 20;
+/// How far a page grows for entries that must not be lost.
+const MOST_ENTRIES: usize = 1 << 16;
+/// A frame up to this long is kept whole: a CM message is, and so is a handshake's SEND.
+const SHORT_FRAME: usize = 384;
+/// Of a longer one that is of no further interest, the headers and a little more.
+const HEAD: usize = 160;
+
+/// Something that the user should know, other than a verdict.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Notice {
+    pub severity: Severity,
+    pub rule: Option<Rule>,
+    pub message: String,
+    pub fix: Option<String>,
+}
+
+impl Notice {
+    pub fn note(message: impl Into<String>) -> Notice {
+        Notice {
+            severity: Severity::Note,
+            rule: None,
+            message: message.into(),
+            fix: None,
+        }
+    }
+
+    pub fn warning(message: impl Into<String>) -> Notice {
+        Notice {
+            severity: Severity::Warning,
+            ..Notice::note(message)
+        }
+    }
+
+    pub fn broken(rule: Rule, message: impl Into<String>) -> Notice {
+        let entry = rule.entry();
+        Notice {
+            severity: entry.severity,
+            rule: Some(rule),
+            message: message.into(),
+            fix: Some(entry.fix.to_owned()),
+        }
+    }
+
+    pub fn with_fix(self, fix: impl Into<String>) -> Notice {
+        Notice {
+            fix: Some(fix.into()),
+            ..self
+        }
+    }
+}
+
+impl From<&Problem> for Notice {
+    fn from(problem: &Problem) -> Notice {
+        Notice {
+            fix: problem.fix(),
+            ..Notice::warning(problem.to_string())
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Event {
+    Setup(Setup),
+    News(News),
+    Notice(Notice),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Seen {
+    Roce(Judgement),
+    /// A datagram for us on another port.
+    Udp,
+    Sent,
+}
+
+#[derive(Clone, Debug)]
+pub enum Entry {
+    Frame {
+        seen: Seen,
+        bytes: Range<usize>,
+        wire_len: usize,
+        checksum_offloaded: bool,
+    },
+    Event(Box<Event>),
+    /// Frames that were never taken, and entries that the log had no room for.
+    Gap {
+        lost: u64,
+        unlogged: u64,
+    },
+}
+
+#[derive(Debug, Default)]
+pub struct Page {
+    /// Each with its time since 1970.
+    pub entries: Vec<(Duration, Entry)>,
+    pub bytes: Vec<u8>,
+}
+
+impl Page {
+    fn is_full(&self) -> bool {
+        self.entries.len() >= PAGE_ENTRIES || self.bytes.len() >= PAGE_BYTES
+    }
+}
+
+/// The data path's end.
+#[derive(Debug)]
+pub struct Journal {
+    page: Page,
+    written: Sender<Page>,
+    free: Receiver<Page>,
+    whole_frames: bool,
+    /// What the next gap entry will say.
+    lost: u64,
+    left_out: u64,
+    unlogged: u64,
+}
+
+/// The reporter's end.
+#[derive(Debug)]
+pub struct Reader {
+    pub written: Receiver<Page>,
+    free: Sender<Page>,
+}
+
+impl Reader {
+    pub fn recycle(&self, mut page: Page) {
+        page.entries.clear();
+        page.bytes.clear();
+        // The writer may have finished.
+        self.free.try_send(page).ok();
+    }
+}
+
+pub fn since_1970(time: SystemTime) -> Duration {
+    time.duration_since(UNIX_EPOCH).unwrap_or_default()
+}
+
+impl Journal {
+    /// Without `whole_frames`, only faulty and short frames are kept whole.
+    pub fn new(whole_frames: bool) -> (Journal, Reader) {
+        let ((written, to_read), (recycle, free)) = (bounded(PAGES + 1), bounded(PAGES));
+        let reader = Reader {
+            written: to_read,
+            free: recycle,
+        };
+        (0..PAGES).for_each(|_| reader.recycle(Page::default()));
+        (
+            Journal {
+                page: Page::default(),
+                written,
+                free,
+                whole_frames,
+                lost: 0,
+                left_out: 0,
+                unlogged: 0,
+            },
+            reader,
+        )
+    }
+
+    pub fn unlogged(&self) -> u64 {
+        self.unlogged
+    }
+
+    pub fn lost(&mut self, count: u64) {
+        self.lost += count;
+    }
+
+    /// A `vital` entry is kept even when the log is full.
+    pub fn received(&mut self, received: &Received<'_>, seen: Seen, vital: bool) {
+        let wire_len = received.cut_from.unwrap_or(received.frame.len());
+        self.frame(
+            since_1970(received.time),
+            received.frame,
+            vital,
+            |bytes| Entry::Frame {
+                seen,
+                bytes,
+                wire_len,
+                checksum_offloaded: received.checksum_offloaded,
+            },
+            matches!(seen, Seen::Roce(judgement) if judgement.verdict.violation.is_none()),
+        );
+    }
+
+    pub fn sent(&mut self, time: Duration, frame: &[u8]) {
+        let entry = |bytes| Entry::Frame {
+            seen: Seen::Sent,
+            bytes,
+            wire_len: frame.len(),
+            checksum_offloaded: false,
+        };
+        self.frame(time, frame, false, entry, true);
+    }
+
+    fn frame(
+        &mut self,
+        time: Duration,
+        frame: &[u8],
+        vital: bool,
+        entry: impl FnOnce(Range<usize>) -> Entry,
+        is_sound: bool,
+    ) {
+        if self.make_room(time, vital) {
+            let is_cut = is_sound && !self.whole_frames && frame.len() > SHORT_FRAME;
+            let start = self.page.bytes.len();
+            self.page
+                .bytes
+                .extend_from_slice(if is_cut { &frame[..HEAD] } else { frame });
+            self.page
+                .entries
+                .push((time, entry(start..self.page.bytes.len())));
+        }
+    }
+
+    pub fn event(&mut self, event: Event) {
+        let time = since_1970(SystemTime::now());
+        if self.make_room(time, true) {
+            self.page
+                .entries
+                .push((time, Entry::Event(Box::new(event))));
+        }
+    }
+
+    pub fn notice(&mut self, notice: Notice) {
+        self.event(Event::Notice(notice));
+    }
+
+    /// Says whether an entry may be added, and then first marks any gap.
+    fn make_room(&mut self, time: Duration, vital: bool) -> bool {
+        let has_room = !self.page.is_full()
+            || self.turn_page()
+            || (vital && self.page.entries.len() < MOST_ENTRIES);
+        if has_room {
+            self.mark_gap(time);
+        } else {
+            self.left_out += 1;
+            self.unlogged += 1;
+        }
+        has_room
+    }
+
+    fn mark_gap(&mut self, time: Duration) {
+        if self.lost > 0 || self.left_out > 0 {
+            let gap = Entry::Gap {
+                lost: std::mem::take(&mut self.lost),
+                unlogged: std::mem::take(&mut self.left_out),
+            };
+            self.page.entries.push((time, gap));
+        }
+    }
+
+    fn turn_page(&mut self) -> bool {
+        let Ok(fresh) = self.free.try_recv() else {
+            return false;
+        };
+        // There is a place for every page, so this fails only if the reader is gone.
+        self.written
+            .try_send(std::mem::replace(&mut self.page, fresh))
+            .ok();
+        true
+    }
+
+    /// Passes on what has been written, unless the reader is still busy.
+    pub fn publish(&mut self) {
+        if self.written.is_empty() {
+            self.mark_gap(since_1970(SystemTime::now()));
+            if !self.page.entries.is_empty() {
+                self.turn_page();
+            }
+        }
+    }
+}
+
+impl Drop for Journal {
+    fn drop(&mut self) {
+        self.mark_gap(since_1970(SystemTime::now()));
+        self.written.try_send(std::mem::take(&mut self.page)).ok();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_reader_that_never_reads_costs_only_ordinary_entries() {
+        let (mut journal, reader) = Journal::new(false);
+        let frame = Received::whole(&[0; 60], SystemTime::now());
+        let room = (PAGES + 1) * PAGE_ENTRIES;
+        (0..room + 7).for_each(|_| journal.received(&frame, Seen::Udp, false));
+        journal.received(&frame, Seen::Udp, true);
+        journal.received(&frame, Seen::Udp, false);
+        assert_eq!(journal.unlogged(), 8);
+        drop(journal);
+
+        let entries: Vec<_> = reader
+            .written
+            .iter()
+            .flat_map(|page| page.entries)
+            .map(|(_, entry)| entry)
+            .collect();
+        let tail = &entries[room..];
+        assert!(
+            matches!(
+                tail,
+                [
+                    Entry::Gap { unlogged: 7, .. },
+                    Entry::Frame { .. },
+                    Entry::Gap { unlogged: 1, .. }
+                ]
+            ),
+            "{tail:?}"
+        );
+    }
+}

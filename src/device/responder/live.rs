@@ -1,0 +1,372 @@
+//! Runs the responder on a link: the one place where it meets sockets and the clock.
+
+use std::io::{self, ErrorKind};
+use std::net::IpAddr;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::{Duration, Instant, SystemTime};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::io::Errno;
+
+use super::Responder;
+use super::journal::{Notice, since_1970};
+use crate::device::target::{Identity, Setup};
+use crate::link::{
+    ErrorCounters, Filter, Interface, KernelTcp, Link, LinkEvent, OwnStack, check_mtu,
+};
+use crate::wire::{Frame, Mtu, Start};
+
+/// How many frames are taken before any answer is sent.
+const BUDGET: usize = 64;
+/// So many of them are each answered on their own. Only a sender that is further ahead of us
+/// gets one ACK for several packets.
+const ANSWERED_SINGLY: usize = 8;
+/// Waking a sleeper costs the sender more than a frame does, so the ring is watched for this long.
+const SPIN: Duration = Duration::from_micros(100);
+/// How long a busy link may keep TCP and link events waiting.
+const CHORES: Duration = Duration::from_millis(2);
+const TICK: Duration = Duration::from_millis(50);
+/// How often the interface's addresses and error counters are read.
+const SURVEY: Duration = Duration::from_secs(1);
+/// How long nothing but other traffic must come before we say so.
+const PATIENCE: Duration = Duration::from_secs(5);
+
+/// Where perftest and pingpong clients connect.
+#[derive(Debug)]
+pub enum Handshakes {
+    None,
+    Kernel(KernelTcp),
+    OwnStack,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Limits {
+    pub packets: Option<u64>,
+    pub duration: Option<Duration>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stop {
+    Asked,
+    Counted,
+    TimeUp,
+}
+
+#[derive(Debug)]
+pub struct Live {
+    pub responder: Responder,
+    link: Box<dyn Link>,
+    stack: Option<OwnStack>,
+    handshakes: Handshakes,
+    /// The interface whose addresses and counters are watched.
+    interface: Option<(String, Option<ErrorCounters>)>,
+    started: Instant,
+    next_chores: Duration,
+    next_tick: Duration,
+    next_survey: Duration,
+    /// When we may next say what came instead of RoCE, and how many kinds we then named.
+    next_census: (Duration, Option<usize>),
+    hears_everything: bool,
+    send_error: Option<ErrorKind>,
+}
+
+impl Live {
+    /// With a `stack`, its addresses are ours; otherwise those of the interface are.
+    pub fn new(
+        responder: Responder,
+        link: Box<dyn Link>,
+        stack: Option<OwnStack>,
+        handshakes: Handshakes,
+        interface: Option<&Interface>,
+    ) -> io::Result<Live> {
+        let mut live = Live {
+            responder,
+            link,
+            stack,
+            handshakes,
+            interface: interface
+                .map(|interface| (interface.name.clone(), ErrorCounters::new(interface).ok())),
+            started: Instant::now(),
+            next_chores: Duration::ZERO,
+            next_tick: Duration::ZERO,
+            next_survey: Duration::ZERO,
+            next_census: (PATIENCE, None),
+            hears_everything: true,
+            send_error: None,
+        };
+        live.link.set_filter(Filter::Everything)?;
+        live.survey();
+        Ok(live)
+    }
+
+    pub fn run(&mut self, limits: Limits, asked_to_stop: &AtomicBool) -> io::Result<Stop> {
+        self.started = Instant::now();
+        let mut busy_until = Duration::ZERO;
+        let stop = loop {
+            let now = self.started.elapsed();
+            let wanted = limits.packets.map_or(u64::MAX, |count| {
+                count.saturating_sub(self.responder.tally.packets())
+            });
+            if wanted == 0 {
+                break Stop::Counted;
+            } else if limits.duration.is_some_and(|duration| now >= duration) {
+                break Stop::TimeUp;
+            } else if asked_to_stop.load(Relaxed) {
+                break Stop::Asked;
+            }
+            if self.exchange_frames(now, wanted.min(BUDGET as u64) as usize)? > 0 {
+                busy_until = now + SPIN;
+            }
+            if now >= self.next_chores {
+                self.do_chores(now)?;
+            } else if now >= busy_until {
+                self.sleep(now)?;
+                self.next_chores = Duration::ZERO;
+            }
+        };
+        self.wind_down(stop)?;
+        Ok(stop)
+    }
+
+    /// Takes what had arrived when we were told to stop, and lets the last answers leave.
+    fn wind_down(&mut self, stop: Stop) -> io::Result<()> {
+        let budget = if stop == Stop::Counted { 0 } else { BUDGET };
+        let end = self.started.elapsed() + Duration::from_millis(500);
+        while self.started.elapsed() < end
+            && self.exchange_frames(self.started.elapsed(), budget)? > 0
+        {}
+        let unreported = self.link.lost().saturating_sub(self.responder.tally.lost);
+        self.responder.lost_frames(unreported);
+        Ok(())
+    }
+
+    /// Returns how many frames came or went.
+    fn exchange_frames(&mut self, now: Duration, budget: usize) -> io::Result<usize> {
+        let Live {
+            responder,
+            stack,
+            link,
+            ..
+        } = self;
+        let udp_port = responder.host.target.policy().udp_port;
+        let mut taken = 0;
+        link.receive(budget, &mut |received| {
+            let frame = Frame::parse(received.frame, Start::Ethernet, udp_port);
+            responder.handle_frame(now, &frame, &received);
+            if let Some(stack) = stack.as_mut().filter(|_| frame.roce().is_none()) {
+                stack.receive(
+                    &frame,
+                    received.checksum_offloaded,
+                    now,
+                    &mut responder.host.target.framer.frames,
+                );
+            }
+            taken += 1;
+            if taken <= ANSWERED_SINGLY {
+                responder.host.target.transmit(now);
+            }
+        })?;
+        if responder
+            .host
+            .target
+            .poll_timeout()
+            .is_some_and(|time| time <= now)
+        {
+            responder.handle_timeout(now);
+        }
+        Ok(taken + self.send(now))
+    }
+
+    fn send(&mut self, now: Duration) -> usize {
+        let Responder { host, tally, .. } = &mut self.responder;
+        host.target.transmit(now);
+        if host.target.framer.frames.is_empty() {
+            return 0;
+        }
+        let (time, udp_port, mut sent) = (
+            since_1970(SystemTime::now()),
+            host.target.policy().udp_port,
+            0,
+        );
+        let has_stack = self.stack.is_some();
+        let outcome = host.target.framer.flush(&mut *self.link, |frame| {
+            sent += 1;
+            if !has_stack
+                || Frame::parse(frame, Start::Ethernet, udp_port)
+                    .roce()
+                    .is_some()
+            {
+                tally.sent += 1;
+                host.journal.sent(time, frame);
+            }
+        });
+        if let Err(error) = outcome
+            && self.send_error.replace(error.kind()) != Some(error.kind())
+        {
+            host.say(Notice::warning(format!("answers are being lost: {error}")));
+        }
+        sent
+    }
+
+    fn do_chores(&mut self, now: Duration) -> io::Result<()> {
+        self.next_chores = now + CHORES;
+        while let Some(event) = self.link.poll_event()? {
+            self.follow_link(event);
+        }
+        let Responder { host, sessions, .. } = &mut self.responder;
+        let served = match (&mut self.handshakes, &mut self.stack) {
+            (Handshakes::Kernel(tcp), _) => sessions.serve_tcp(now, host, tcp),
+            (Handshakes::OwnStack, Some(stack)) => sessions.serve_tcp(now, host, stack),
+            _ => Ok(()),
+        };
+        if let Some(stack) = &mut self.stack {
+            stack.poll(now, &mut host.target.framer.frames);
+        }
+        if now >= self.next_tick {
+            self.next_tick = now + TICK;
+            served.unwrap_or_else(|error| {
+                host.say(Notice::warning(format!(
+                    "a client was not accepted: {error}"
+                )))
+            });
+            sessions.tick(now, host);
+            self.watch_for_roce(now)?;
+            if now >= self.next_survey {
+                self.next_survey = now + SURVEY;
+                self.survey();
+            }
+            self.responder.host.journal.publish();
+        }
+        self.send(now);
+        Ok(())
+    }
+
+    fn sleep(&mut self, now: Duration) -> io::Result<()> {
+        let target = &self.responder.host.target;
+        let is_blocked = !target.framer.frames.is_empty() || target.engine.wants_to_transmit();
+        let stack_time = self
+            .stack
+            .as_mut()
+            .and_then(|stack| stack.poll_delay(now))
+            .map(|delay| now + delay);
+        let times = [
+            target.poll_timeout(),
+            stack_time,
+            is_blocked.then_some(now + SPIN),
+        ];
+        let wait = times
+            .into_iter()
+            .flatten()
+            .fold(self.next_tick, Duration::min)
+            .saturating_sub(now);
+        let tcp = match &self.handshakes {
+            Handshakes::Kernel(tcp) => crate::link::TcpServer::fd(tcp),
+            _ => None,
+        };
+        let mut fds = [self.link.fd(), tcp.unwrap_or(self.link.fd())]
+            .map(|fd| PollFd::from_borrowed_fd(fd, PollFlags::IN));
+        match poll(&mut fds, Timespec::try_from(wait).ok().as_ref()) {
+            Ok(_) | Err(Errno::INTR) => Ok(()),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    fn follow_link(&mut self, event: LinkEvent) {
+        let Responder { host, sessions, .. } = &mut self.responder;
+        let notice = match event {
+            LinkEvent::Down => Notice::note("the link is down; waiting for it"),
+            LinkEvent::Up => Notice::note("the link is up"),
+            LinkEvent::Removed => {
+                Notice::warning("the interface is gone; waiting for another of its name")
+            }
+            LinkEvent::Recreated => Notice::note("the interface is back"),
+            LinkEvent::MtuChanged(mtu) => Notice::note(format!("the link's MTU is now {mtu}")),
+            LinkEvent::MacChanged(mac) => Notice::note(format!("the interface's MAC is now {mac}")),
+        };
+        host.say(notice);
+        if matches!(event, LinkEvent::Down | LinkEvent::Removed) {
+            host.set_up_or_warn(Setup::LinkDropped);
+            sessions.link_dropped();
+        }
+        if let (LinkEvent::Recreated, Handshakes::Kernel(tcp)) = (event, &mut self.handshakes) {
+            tcp.rebind().unwrap_or_else(|error| {
+                host.say(Notice::warning(format!(
+                    "handshakes are no longer served: {error}"
+                )))
+            });
+        }
+        self.send_error = None;
+        self.survey();
+    }
+
+    /// Takes over what the host now says of the interface.
+    fn survey(&mut self) {
+        let host = &mut self.responder.host;
+        let interface = self
+            .interface
+            .as_ref()
+            .and_then(|(name, _)| Interface::find(name).ok());
+        let addresses: Vec<IpAddr> = match (&self.stack, &interface) {
+            (Some(stack), _) => stack.addresses().to_vec(),
+            (None, Some(interface)) => interface
+                .addresses()
+                .into_iter()
+                .map(|(address, _)| address)
+                .collect(),
+            (None, None) => host.target.identity().addresses.clone(),
+        };
+        let identity = Identity {
+            mac: Some(self.link.mac()),
+            addresses,
+        };
+        if identity != *host.target.identity() {
+            host.set_up_or_warn(Setup::Identity(identity));
+        }
+        let before = std::mem::replace(
+            &mut host.link_mtu,
+            Mtu::fitting_link(self.link.mtu() as u32).unwrap_or(Mtu::ALL[0]),
+        );
+        let Some((interface, (_, counters))) = interface.zip(self.interface.as_mut()) else {
+            return;
+        };
+        let discards = counters
+            .as_mut()
+            .and_then(|counters| counters.changes(&interface).ok())
+            .unwrap_or_default();
+        let shrunk = (host.link_mtu < before)
+            .then(|| check_mtu(&interface, before))
+            .flatten();
+        discards
+            .iter()
+            .chain(&shrunk)
+            .for_each(|problem| host.say(problem.into()));
+    }
+
+    /// Until RoCE comes, says from time to time what does.
+    fn watch_for_roce(&mut self, now: Duration) -> io::Result<()> {
+        let Responder {
+            host,
+            tally,
+            census,
+            ..
+        } = &mut self.responder;
+        if tally.packets() > 0 {
+            return if std::mem::take(&mut self.hears_everything) {
+                self.link.set_filter(Filter::Related)
+            } else {
+                Ok(())
+            };
+        }
+        let (time, named) = self.next_census;
+        if now >= time && named != Some(census.variety()) {
+            self.next_census = (now + PATIENCE, Some(census.variety()));
+            host.say(Notice::note(match census.lines() {
+                lines if lines.is_empty() => {
+                    "no RoCE has arrived yet, and nothing else either".to_owned()
+                }
+                lines => format!("no RoCE has arrived yet; what has: {}", lines.join("; ")),
+            }));
+        }
+        Ok(())
+    }
+}
