@@ -1,3 +1,3 @@
 //! What the project's own programs, tools and benchmarks need. It may change in any release.
 
-pub use crate::cli::softroce;
+pub use crate::cli::{softroce, softroce_responder};

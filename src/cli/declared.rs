@@ -3,9 +3,10 @@
 use std::path::PathBuf;
 
 use super::exit::Failure;
+use crate::capture::decode_text;
 use crate::connect::spec::{Declared, QpSpec, RegionSpec};
 
-#[derive(Debug, clap::Args)]
+#[derive(Debug, Default, clap::Args)]
 #[command(next_help_heading = "The responder's numbers")]
 pub struct DeclaredArgs {
     /// A queue pair: qpn=0x11,peer-qpn=0x22,psn=0x100
@@ -35,9 +36,8 @@ impl DeclaredArgs {
         };
         if let Some(path) = self.config {
             let in_file = |why: String| format!("--config {}: {why}", path.display());
-            let text =
-                std::fs::read_to_string(&path).map_err(|error| in_file(error.to_string()))?;
-            declared.read_toml(&text).map_err(in_file)?;
+            let text = std::fs::read(&path).map_err(|error| in_file(error.to_string()))?;
+            declared.read_toml(&decode_text(&text)).map_err(in_file)?;
         }
         declared.validate()?;
         Ok(declared)

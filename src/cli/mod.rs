@@ -2,16 +2,22 @@
 
 mod declared;
 mod decode;
+mod demo;
 mod exit;
 mod explain;
 mod input;
+mod responder;
 
 use std::process::ExitCode;
+
+pub use responder::softroce_responder;
 
 /// A RoCEv2 endpoint in user space that says why a packet was ignored.
 #[derive(Debug, clap::Parser)]
 #[command(name = "softroce", version)]
 enum Command {
+    /// Watch the responder take good and bad packets, with no root and no set-up
+    Demo,
     /// Show one packet: its fields, its ICRC step by step, and the corrected frame
     Decode(decode::Args),
     /// Say what an identifier, a completion status, a counter or an error message means
@@ -21,6 +27,7 @@ enum Command {
 /// The `softroce` program.
 pub fn softroce() -> ExitCode {
     exit::run(|command: Command| match command {
+        Command::Demo => demo::run(),
         Command::Decode(args) => decode::run(&args),
         Command::Explain(args) => explain::run(&args),
     })

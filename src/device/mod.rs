@@ -1,8 +1,10 @@
 //! Runs the engine on a link.
 
-mod framer;
-mod management;
+pub mod framer;
+pub mod management;
 
 pub mod target;
 
 pub mod responder;
+
+pub mod shadow;

@@ -2,3 +2,5 @@
 
 pub mod decode;
 pub mod explain;
+
+pub mod live;

@@ -1,6 +1,7 @@
 //! `name=value` lists and the values in them.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
 use crate::rules::Access;
 use crate::wire::{Mtu, Psn, Qpn, Transport};
@@ -145,7 +146,26 @@ pub fn parse_address(text: &str) -> Result<IpAddr, String> {
         .map_err(|_| "not an IPv4 or IPv6 address".to_owned())
 }
 
-pub(super) fn parse_transport(text: &str) -> Result<Transport, String> {
+/// Seconds, or a number with ms, s, m or h.
+pub fn parse_duration(text: &str) -> Result<Duration, String> {
+    let text = text.trim().to_lowercase();
+    let units = [
+        ("ms", 0.001),
+        ("s", 1.0),
+        ("m", 60.0),
+        ("h", 3600.0),
+        ("", 1.0),
+    ];
+    let seconds = units.into_iter().find_map(|(unit, scale)| {
+        Some(text.strip_suffix(unit)?.trim().parse::<f64>().ok()? * scale)
+    });
+    let duration = seconds.and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    duration
+        .filter(|duration| !duration.is_zero())
+        .ok_or_else(|| "not a time, such as 30, 1.5s or 200ms".to_owned())
+}
+
+pub fn parse_transport(text: &str) -> Result<Transport, String> {
     [Transport::Rc, Transport::Uc, Transport::Ud]
         .into_iter()
         .find(|transport| transport.to_string().eq_ignore_ascii_case(text))

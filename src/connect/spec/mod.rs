@@ -11,7 +11,10 @@ use std::str::FromStr;
 
 pub use config::Declared;
 use fields::Fields;
-pub use fields::{parse_address, parse_mtu, parse_number, parse_psn, parse_qpn, parse_size};
+pub use fields::{
+    parse_address, parse_duration, parse_mtu, parse_number, parse_psn, parse_qpn, parse_size,
+    parse_transport,
+};
 
 use crate::rules::Access;
 use crate::wire::{MAX_MESSAGE, Mtu, Psn, Qpn, RnrTimer, Transport};
@@ -83,7 +86,7 @@ impl QpSpec {
 
     fn from_fields(fields: &Fields) -> Result<QpSpec, String> {
         let transport = fields
-            .optional("type", fields::parse_transport)?
+            .optional("type", parse_transport)?
             .unwrap_or(Transport::Rc);
         let qpn = fields.required("qpn", parse_qpn)?;
         let defaults = match transport {

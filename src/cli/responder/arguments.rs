@@ -1,0 +1,191 @@
+//! The responder's options.
+
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::cli::declared::DeclaredArgs;
+use crate::connect::handshake;
+use crate::connect::spec::{self, Declared};
+use crate::device::responder::{Expectation, Limits, TestName};
+use crate::device::target::Policy;
+use crate::wire::{MAX_MESSAGE, Mtu, Qpn, ROCE_PORT, Transport};
+
+/// Answers RoCEv2 requests as a correct NIC would, and says what it did with every packet.
+///
+/// With no options but the interface, it stands in for the server of perftest, rping and the
+/// pingpong programs, and adopts a sender that just starts sending.
+#[derive(Debug, clap::Parser)]
+#[command(name = "softroce-responder", version, next_help_heading = "Link")]
+#[command(
+    after_long_help = "Exit status: 0 after a signal or a clean run, 1 if a packet had an error or --duration \
+    ended before --count, 2 for bad usage or a file that could not be written, 3 if no RoCE packet arrived."
+)]
+pub struct Arguments {
+    /// The Ethernet interface to listen on
+    #[arg(long, short, value_name = "IF", required_unless_present = "tap")]
+    pub iface: Option<String>,
+
+    /// Be the far end of this TAP instead, which is made if it does not exist
+    #[arg(long, value_name = "NAME", conflicts_with = "iface", requires = "ip")]
+    pub tap: Option<String>,
+
+    /// An address of our own, not the kernel's; we answer ARP, ND, ping and TCP for it
+    #[arg(long, value_name = "ADDRESS", value_parser = parse_own_address)]
+    pub ip: Vec<IpAddr>,
+
+    /// The UDP port of RoCE, for requests and answers alike
+    #[arg(long, value_name = "PORT", default_value_t = ROCE_PORT, value_parser = parse_port)]
+    pub udp_port: u16,
+
+    /// The size of the receive ring, which takes up bursts
+    #[arg(long, value_name = "SIZE", default_value = "128M", value_parser = |text: &str| spec::parse_size(text, u32::MAX))]
+    pub ring: u32,
+
+    /// After the ring has overflowed, go on from the next message instead of asking for the lost ones
+    #[arg(long)]
+    pub resync: bool,
+
+    #[command(flatten)]
+    pub declared: DeclaredArgs,
+
+    /// Where to take handshakes: ADDRESS, PORT or ADDRESS:PORT [default: port 18515 of the interface, unless --qp is given]
+    #[arg(long, value_name = "WHERE", value_parser = parse_listen, help_heading = CLIENTS)]
+    pub listen: Option<Listen>,
+
+    /// The perftest program that clients run, such as write_bw or send_lat
+    #[arg(long, value_name = "NAME", help_heading = CLIENTS)]
+    test: Option<TestName>,
+
+    /// Their message size (perftest's -s), which gives the region its end
+    #[arg(long, value_name = "SIZE", value_parser = |text: &str| spec::parse_size(text, MAX_MESSAGE), help_heading = CLIENTS)]
+    size: Option<u64>,
+
+    /// Their transport (perftest's -c): rc, uc or ud
+    #[arg(long, value_name = "TYPE", value_parser = spec::parse_transport, help_heading = CLIENTS)]
+    transport: Option<Transport>,
+
+    /// The path MTU of adopted and pingpong senders, and the largest that others are offered
+    #[arg(long, value_name = "BYTES", value_parser = spec::parse_mtu, help_heading = CLIENTS)]
+    pub mtu: Option<Mtu>,
+
+    /// An adopted sender's own QPN, to which answers go [default: the one that it sends to]
+    #[arg(long, value_name = "QPN", value_parser = spec::parse_qpn, help_heading = CLIENTS)]
+    pub peer_qpn: Option<Qpn>,
+
+    /// Start each perftest region with this file's bytes
+    #[arg(long, value_name = "FILE", help_heading = CLIENTS)]
+    pub load: Option<PathBuf>,
+
+    /// The most memory that clients and large regions may fill
+    #[arg(long, value_name = "SIZE", default_value = "1G", value_parser = |text: &str| spec::parse_size(text, u64::MAX), help_heading = CLIENTS)]
+    max_memory: u64,
+
+    /// Answer the retry of a READ's tail with a fresh First, not by going on with Middle
+    #[arg(long, help_heading = CLIENTS)]
+    read_retry_first: bool,
+
+    /// Write one JSON event a line; - is standard output
+    #[arg(long, value_name = "FILE", help_heading = OUTPUT)]
+    pub json: Option<PathBuf>,
+
+    /// Record both directions as pcapng, with each verdict as its packet's comment
+    #[arg(long, value_name = "FILE", help_heading = OUTPUT)]
+    pub pcap: Option<PathBuf>,
+
+    /// Write what each region holds into this directory when the region ends
+    #[arg(long, value_name = "DIR", help_heading = OUTPUT)]
+    pub dump: Option<PathBuf>,
+
+    /// Print no line for a packet that breaks no rule
+    #[arg(long, short, help_heading = OUTPUT)]
+    pub quiet: bool,
+
+    /// Stop after this many RoCE packets
+    #[arg(long, value_name = "N", value_parser = parse_count, help_heading = OUTPUT)]
+    count: Option<u64>,
+
+    /// Stop after this long, such as 30, 1.5s, 200ms or 2m
+    #[arg(long, value_name = "SECONDS", value_parser = spec::parse_duration, help_heading = OUTPUT)]
+    duration: Option<Duration>,
+}
+
+const CLIENTS: &str = "Clients without --qp";
+const OUTPUT: &str = "Output";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Listen {
+    pub address: Option<IpAddr>,
+    pub port: u16,
+}
+
+fn parse_port(text: &str) -> Result<u16, String> {
+    Some(spec::parse_number(text, u16::MAX)?)
+        .filter(|port| *port > 0)
+        .ok_or_else(|| "0 is not a port".to_owned())
+}
+
+fn parse_count(text: &str) -> Result<u64, String> {
+    Some(spec::parse_size(text, u64::MAX)?)
+        .filter(|count| *count > 0)
+        .ok_or_else(|| "at least 1".to_owned())
+}
+
+/// A prefix length, as `ip address` wants it, is of no use here and does no harm.
+fn parse_own_address(text: &str) -> Result<IpAddr, String> {
+    let without_prefix = text
+        .split_once('/')
+        .filter(|(_, prefix)| prefix.parse::<u8>().is_ok_and(|bits| bits <= 128));
+    spec::parse_address(without_prefix.map_or(text, |(address, _)| address))
+}
+
+fn parse_listen(text: &str) -> Result<Listen, String> {
+    if let Ok(both) = text.parse::<SocketAddr>() {
+        return Ok(Listen {
+            address: Some(both.ip()),
+            port: parse_port(&both.port().to_string())?,
+        });
+    }
+    let address = spec::parse_address(text.trim_matches(['[', ']'])).map(|address| Listen {
+        address: Some(address),
+        port: handshake::PORT,
+    });
+    let port = |_| {
+        parse_port(text.trim_start_matches(':')).map(|port| Listen {
+            address: None,
+            port,
+        })
+    };
+    address
+        .or_else(port)
+        .map_err(|_| "not an address, a port or ADDRESS:PORT".to_owned())
+}
+
+impl Arguments {
+    pub fn policy(&self, declared: &Declared) -> Policy {
+        Policy {
+            udp_port: self.udp_port,
+            peer_qpn: self.peer_qpn,
+            mtu: self.mtu,
+            resynchronises: self.resync,
+            read_retry_restarts: self.read_retry_first,
+            max_memory: self.max_memory,
+            ..Policy::around(declared)
+        }
+    }
+
+    pub fn expectation(&self) -> Expectation {
+        Expectation {
+            test: self.test,
+            size: self.size,
+            transport: self.transport,
+        }
+    }
+
+    pub fn limits(&self) -> Limits {
+        Limits {
+            packets: self.count,
+            duration: self.duration,
+        }
+    }
+}

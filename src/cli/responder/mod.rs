@@ -1,0 +1,158 @@
+//! `softroce-responder`.
+
+mod arguments;
+mod banner;
+mod endpoint;
+
+use std::fs::File;
+use std::path::Path;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use arguments::Arguments;
+use endpoint::Endpoint;
+use signal_hook::consts::{SIGINT, SIGTERM};
+
+use super::exit::{self, Exit, Failure, Outcome};
+use crate::connect::cm::{self, Listen};
+use crate::connect::spec::Declared;
+use crate::device::management::Management;
+use crate::device::responder::journal::{Journal, Reader};
+use crate::device::responder::{Host, Limits, Live, Responder, Sessions, Stop};
+use crate::device::target::Target;
+use crate::report::live::{Outputs, Reporter, Terminal};
+use crate::wire::Mtu;
+
+/// The `softroce-responder` program.
+pub fn softroce_responder() -> ExitCode {
+    exit::run(run)
+}
+
+fn run(mut arguments: Arguments) -> Outcome {
+    let declared = std::mem::take(&mut arguments.declared).load()?;
+    let contents = arguments
+        .load
+        .as_deref()
+        .map(|path| std::fs::read(path).map_err(in_file("--load", path)))
+        .transpose()?;
+    let endpoint = Endpoint::open(&arguments, &declared)?;
+    let (journal, reader) = Journal::new(arguments.pcap.is_some());
+    let mut host = Host::new(
+        Target::new(arguments.policy(&declared)),
+        journal,
+        endpoint.path_mtu(),
+    );
+    if declared.qps.is_empty() {
+        accept_cm(&mut host, arguments.mtu.unwrap_or(endpoint.path_mtu()))?;
+    }
+    let sessions = Sessions::new(arguments.expectation(), contents.map(Arc::from));
+    let problems = endpoint.problems.clone();
+    let listening = endpoint.listening.clone();
+    let mut live = endpoint.serve(Responder::new(host, sessions))?;
+    declare(&mut live.responder.host, &declared)?;
+    // Last, so that a start that fails has not emptied the files of an earlier run.
+    let outputs = open_outputs(&arguments)?;
+
+    let asked_to_stop = Arc::new(AtomicBool::new(false));
+    for signal in [SIGINT, SIGTERM] {
+        signal_hook::flag::register(signal, asked_to_stop.clone())?;
+    }
+    banner::print(
+        &arguments,
+        &live.responder.host,
+        &declared,
+        &problems,
+        listening.as_deref(),
+    );
+    serve(live, reader, outputs, arguments.limits(), &asked_to_stop)
+}
+
+fn in_file<'a>(option: &'a str, path: &'a Path) -> impl Fn(std::io::Error) -> Failure + 'a {
+    move |error| format!("{option} {}: {error}", path.display()).into()
+}
+
+fn accept_cm(host: &mut Host, mtu: Mtu) -> Result<(), Failure> {
+    host.target.management = Management::new(cm::Config {
+        mtu,
+        ..cm::Config::new(fastrand::u64(..))
+    });
+    Ok(host.target.management.manager.listen(Listen::AnyPort)?)
+}
+
+pub(super) fn declare(host: &mut Host, declared: &Declared) -> Result<(), Failure> {
+    Target::steps_for(declared).try_for_each(|step| host.set_up(step))?;
+    for region in host.target.regions() {
+        if let Some(path) = &region.plan.spec.load {
+            File::open(path)
+                .and_then(|file| region.load(file))
+                .map_err(in_file("--mr load=", path))?;
+        }
+        // Found out now, and not after the run. The file may be the one that was loaded.
+        if let Some(path) = &region.plan.spec.dump {
+            File::options()
+                .append(true)
+                .create(true)
+                .open(path)
+                .map_err(in_file("--mr dump=", path))?;
+        }
+    }
+    Ok(())
+}
+
+fn open_outputs(arguments: &Arguments) -> Result<Outputs, Failure> {
+    let files = [&arguments.json, &arguments.pcap].map(Option::as_deref);
+    if files[0].is_some() && files[0] == files[1] {
+        return Err("--json and --pcap name the same file".into());
+    }
+    let mut outputs = Outputs::new(if files.contains(&Some(Path::new("-"))) {
+        Terminal::new(anstream::stderr(), arguments.quiet)
+    } else {
+        Terminal::new(anstream::stdout(), arguments.quiet)
+    });
+    arguments
+        .json
+        .iter()
+        .try_for_each(|path| outputs.write_json_to(path))?;
+    arguments
+        .pcap
+        .iter()
+        .try_for_each(|path| outputs.record_to(path))?;
+    arguments
+        .dump
+        .iter()
+        .try_for_each(|path| outputs.dump_to(path))?;
+    Ok(outputs)
+}
+
+/// Runs the responder beside its reporter, and completes the reports whatever stops it.
+pub(super) fn serve(
+    mut live: Live,
+    journal: Reader,
+    outputs: Outputs,
+    limits: Limits,
+    asked_to_stop: &AtomicBool,
+) -> Outcome {
+    let mut reporter = Reporter::new(outputs, live.responder.host.target.policy().udp_port);
+    let (stop, totals, regions) = std::thread::scope(|scope| {
+        scope.spawn(|| reporter.follow(&journal));
+        let stop = live.run(limits, asked_to_stop);
+        let regions: Vec<_> = live.responder.host.target.regions().cloned().collect();
+        let totals = live.responder.totals();
+        // This closes the journal, which ends the reporter.
+        drop(live);
+        (stop, totals, regions)
+    });
+    let packets = totals.tally.packets();
+    let ending = reporter.finish(totals, &regions);
+    Ok(
+        match stop.map_err(|error| format!("the link failed: {error}"))? {
+            _ if ending.output_failed => Exit::Unusable,
+            Stop::Asked => Exit::Clean,
+            _ if ending.found_errors => Exit::Faults,
+            _ if packets == 0 => Exit::NoRoce,
+            Stop::TimeUp if limits.packets.is_some() => Exit::Faults,
+            Stop::TimeUp | Stop::Counted => Exit::Clean,
+        },
+    )
+}

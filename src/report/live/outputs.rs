@@ -1,0 +1,180 @@
+//! Where reports go. An output that fails says so once and is dropped; the others go on.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::json::JsonLines;
+use super::{Arrived, Terminal, wording};
+use crate::capture::{Record, Writer};
+use crate::device::responder::Totals;
+use crate::device::responder::journal::{Event, Notice};
+use crate::device::target::{Origin, ServedRegion};
+use crate::diagnose::{Finding, Report};
+
+pub(super) type Sink = Box<dyn Write + Send>;
+
+/// An output and the option that asked for it.
+struct Named<T> {
+    option: String,
+    output: T,
+}
+
+pub struct Outputs {
+    terminal: Terminal,
+    json: Option<Named<JsonLines>>,
+    recording: Option<Named<Writer<Sink>>>,
+    dump_directory: Option<PathBuf>,
+    failed: bool,
+}
+
+impl std::fmt::Debug for Outputs {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Outputs").finish_non_exhaustive()
+    }
+}
+
+/// Opens a file, or standard output for `-`.
+fn create<T>(
+    flag: &str,
+    path: &Path,
+    open: impl FnOnce(Sink) -> io::Result<T>,
+) -> Result<Named<T>, String> {
+    let option = format!("{flag} {}", path.display());
+    let sink: io::Result<Sink> = if path == Path::new("-") {
+        Ok(Box::new(io::stdout()))
+    } else {
+        File::create(path).map(|file| Box::new(file) as Sink)
+    };
+    match sink.and_then(|sink| open(Box::new(BufWriter::with_capacity(1 << 18, sink)))) {
+        Ok(output) => Ok(Named { option, output }),
+        Err(error) => Err(format!("{option}: {error}")),
+    }
+}
+
+/// Runs `write` on an output, and gives the output up if that fails.
+fn attempt<T>(
+    slot: &mut Option<Named<T>>,
+    write: impl FnOnce(&mut T) -> io::Result<()>,
+) -> Option<Notice> {
+    let error = write(&mut slot.as_mut()?.output).err()?;
+    Some(Notice::warning(format!(
+        "{}: {error}; nothing more is written there",
+        slot.take()?.option
+    )))
+}
+
+impl Outputs {
+    pub fn new(terminal: Terminal) -> Outputs {
+        Outputs {
+            terminal,
+            json: None,
+            recording: None,
+            dump_directory: None,
+            failed: false,
+        }
+    }
+
+    pub fn write_json_to(&mut self, path: &Path) -> Result<(), String> {
+        self.json = Some(create("--json", path, |sink| Ok(JsonLines::new(sink)))?);
+        Ok(())
+    }
+
+    pub fn record_to(&mut self, path: &Path) -> Result<(), String> {
+        self.recording = Some(create("--pcap", path, |sink| Writer::new(sink, &[]))?);
+        Ok(())
+    }
+
+    pub fn dump_to(&mut self, directory: &Path) -> Result<(), String> {
+        std::fs::create_dir_all(directory)
+            .map_err(|error| format!("--dump {}: {error}", directory.display()))?;
+        self.dump_directory = Some(directory.to_owned());
+        Ok(())
+    }
+
+    fn complain(&mut self, failure: Option<Notice>) {
+        if let Some(notice) = failure {
+            self.failed = true;
+            self.terminal.notice(&notice);
+        }
+    }
+
+    fn with_json(&mut self, write: impl FnOnce(&mut JsonLines) -> io::Result<()>) {
+        let failure = attempt(&mut self.json, write);
+        self.complain(failure);
+    }
+
+    fn with_recording(&mut self, write: impl FnOnce(&mut Writer<Sink>) -> io::Result<()>) {
+        let failure = attempt(&mut self.recording, write);
+        self.complain(failure);
+    }
+
+    pub(super) fn record(&mut self, record: &Record<'_>) {
+        self.with_recording(|writer| writer.write(record));
+    }
+
+    pub(super) fn packet(&mut self, arrived: &Arrived<'_>, record: &Record<'_>) {
+        self.terminal.packet(arrived);
+        self.with_json(|json| json.packet(arrived));
+        self.with_recording(|writer| {
+            writer.write(&Record {
+                comment: Some(&wording::verdict(&arrived.judgement)),
+                ..*record
+            })
+        });
+    }
+
+    pub(super) fn gap(&mut self, time: Duration, lost: u64, unlogged: u64) {
+        self.terminal.gap(lost, unlogged);
+        self.with_json(|json| json.gap(time, lost, unlogged));
+        self.with_recording(|writer| {
+            writer.gap(time, lost + unlogged, &wording::gap(lost, unlogged))
+        });
+    }
+
+    pub(super) fn event(&mut self, time: Duration, event: &Event) {
+        let notice = wording::event(event);
+        if let Some(notice) = &notice {
+            self.terminal.notice(notice);
+        }
+        self.with_json(|json| json.event(time, event, notice.as_ref()));
+    }
+
+    pub(super) fn finding(&mut self, time: Duration, finding: &Finding) {
+        self.terminal.finding(finding);
+        self.with_json(|json| json.finding(time, finding));
+    }
+
+    pub(super) fn dump(&mut self, region: &ServedRegion) {
+        let dumped = match (&region.plan.spec.dump, &self.dump_directory) {
+            (Some(path), _) => region.dump(path).map_err(|error| (path, error)),
+            (None, Some(directory)) => region
+                .dump_parts(directory)
+                .map(drop)
+                .map_err(|error| (directory, error)),
+            (None, None) => Ok(()),
+        };
+        let failure = dumped.err().map(|(path, error)| {
+            Notice::warning(format!("cannot dump to {}: {error}", path.display()))
+        });
+        self.complain(failure);
+    }
+
+    pub(super) fn summary(&mut self, time: Duration, totals: &Totals, report: &Report) {
+        self.terminal.summary(totals, report);
+        self.with_json(|json| json.summary(time, totals, report));
+    }
+
+    pub(super) fn flush(&mut self) {
+        self.with_json(JsonLines::flush);
+        self.with_recording(Writer::flush);
+        self.terminal.flush();
+    }
+
+    /// Says whether a file could not be written in full.
+    pub(super) fn finish(mut self) -> bool {
+        self.flush();
+        self.failed
+    }
+}

@@ -1,0 +1,108 @@
+//! The responder's last words.
+
+use crate::device::responder::{Rate, Tally, Totals};
+use crate::diagnose::{Report, counted};
+use crate::rules::Severity;
+use crate::transport::Outcome;
+
+/// Below this many packets in a window, a rate is not worth stating.
+const FEWEST_FOR_RATE: u64 = 20;
+
+pub(super) fn lines(totals: &Totals, report: &Report) -> Vec<String> {
+    let tally = &totals.tally;
+    let mut lines = vec![format!("summary: {}", packets(tally))];
+    lines.extend(
+        totals
+            .instead
+            .iter()
+            .map(|line| format!("  instead, {line}")),
+    );
+    lines.extend(
+        tally
+            .rules
+            .iter()
+            .map(|(rule, count)| format!("  {rule}: {count}")),
+    );
+    for finding in report
+        .findings
+        .iter()
+        .filter(|finding| finding.severity > Severity::Note && !finding.causes.is_empty())
+    {
+        let causes: Vec<_> = finding
+            .causes
+            .iter()
+            .map(|reason| reason.cause.id())
+            .collect();
+        lines.push(format!(
+            "  cause of {} {}: {}",
+            finding.rule,
+            finding.subject,
+            causes.join(", ")
+        ));
+    }
+    lines.extend(pace(totals).map(|line| format!("  {line}")));
+    lines.push("counters, by the names of mlx5:".to_owned());
+    // A responder's own are shown even at zero, since that is an answer too.
+    let is_shown = |(name, count): &(&str, u64)| {
+        *count > 0
+            || ["rx_", "out_of", "duplicate"]
+                .iter()
+                .any(|start| name.starts_with(start))
+    };
+    lines.extend(
+        totals
+            .counters
+            .named()
+            .filter(is_shown)
+            .map(|(name, count)| format!("  {name:<28}{count:>12}")),
+    );
+    lines
+}
+
+fn packets(tally: &Tally) -> String {
+    if tally.packets() == 0 {
+        return "no RoCE packet arrived".to_owned();
+    }
+    let outcomes = Outcome::ALL.map(|outcome| format!("{} {outcome}", tally.of(outcome)));
+    format!(
+        "{} in ({}), {} out",
+        counted(tally.packets(), "RoCE packet"),
+        outcomes.join(", "),
+        tally.sent
+    )
+}
+
+fn rate(rate: Rate) -> String {
+    format!(
+        "{:.0} packets/s ({:.3} Gb/s)",
+        rate.packets_per_second(),
+        rate.bits_per_second() / 1e9
+    )
+}
+
+/// What we kept up with, and what we did not.
+fn pace(totals: &Totals) -> impl Iterator<Item = String> {
+    let tally = &totals.tally;
+    let worth_stating = |peak: Option<Rate>| {
+        peak.filter(|peak| peak.packets >= FEWEST_FOR_RATE)
+            .map(rate)
+    };
+    let kept_up = worth_stating(tally.peak_without_loss)
+        .map(|rate| format!("kept up with {rate} without losing a frame"));
+    let lost = (tally.lost > 0).then(|| {
+        let peak = worth_stating(tally.peak).map(|rate| format!(", taking at most {rate}")).unwrap_or_default();
+        format!(
+            "we lost {} in our receive ring{peak}; that put {} out of sequence, through no fault of the sender. \
+             Slow it down, raise --ring, or go on past a loss with --resync",
+            counted(tally.lost, "frame"),
+            counted(tally.after_loss, "packet"),
+        )
+    });
+    let unlogged = (totals.unlogged > 0).then(|| {
+        format!(
+            "{} came too fast to log; the counts include them",
+            counted(totals.unlogged, "frame")
+        )
+    });
+    [kept_up, lost, unlogged].into_iter().flatten()
+}

@@ -1,0 +1,199 @@
+//! Lines for people: one per packet while that can be read, and counts when it cannot.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::io::Write;
+use std::time::{Duration, Instant};
+
+use anstyle::{AnsiColor, Style};
+
+use super::outputs::Sink;
+use super::{Arrived, summary, wording};
+use crate::device::responder::Totals;
+use crate::device::responder::journal::Notice;
+use crate::diagnose::{Finding, Report, counted};
+use crate::rules::{Rule, Severity};
+use crate::transport::Outcome;
+
+const PERIOD: Duration = Duration::from_secs(1);
+/// How many lines a period may have: of good packets, of each rule, and of notices.
+const GOOD_LINES: u64 = 40;
+const FAULT_LINES: u64 = 8;
+const NOTICE_LINES: u64 = 200;
+
+/// What one period held.
+#[derive(Debug, Default)]
+struct Period {
+    packets: BTreeMap<(Outcome, Option<Rule>), u64>,
+    folded: u64,
+    notices: u64,
+    lost: u64,
+    unlogged: u64,
+}
+
+pub struct Terminal {
+    out: Sink,
+    /// No line for a packet that breaks no rule.
+    quiet: bool,
+    period: Period,
+    period_start: Instant,
+    /// The last period had too many good packets to show.
+    is_busy: bool,
+}
+
+impl std::fmt::Debug for Terminal {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Terminal").finish_non_exhaustive()
+    }
+}
+
+fn style_of(severity: Severity) -> Style {
+    match severity {
+        Severity::Error => AnsiColor::Red.on_default().bold(),
+        Severity::Warning => AnsiColor::Yellow.on_default().bold(),
+        Severity::Note => Style::new().bold(),
+    }
+}
+
+impl Terminal {
+    /// `out` gets colour codes, for an `anstream` stream to keep or strip.
+    pub fn new(out: impl Write + Send + 'static, quiet: bool) -> Terminal {
+        Terminal {
+            out: Box::new(out),
+            quiet,
+            period: Period::default(),
+            period_start: Instant::now(),
+            is_busy: false,
+        }
+    }
+
+    /// A reader that has gone, as after `| head`, must not stop the responder.
+    pub fn line(&mut self, text: impl Display) {
+        self.out.write_all(format!("{text}\n").as_bytes()).ok();
+    }
+
+    pub(super) fn packet(&mut self, arrived: &Arrived<'_>) {
+        let verdict = arrived.judgement.verdict;
+        let rule = verdict.violation.map(|violation| violation.rule());
+        let count = self
+            .period
+            .packets
+            .entry((verdict.outcome, rule))
+            .or_default();
+        *count += 1;
+        let allowed = match rule {
+            Some(_) => FAULT_LINES,
+            None if self.quiet => return,
+            None if self.is_busy => 0,
+            None => GOOD_LINES,
+        };
+        if *count > allowed {
+            self.period.folded += 1;
+            return;
+        }
+        let source = arrived
+            .frame
+            .ip
+            .map(|ip| format!(" {}", ip.source))
+            .unwrap_or_default();
+        let what = match arrived.packet {
+            Some(packet) if packet.payload_len > 0 => {
+                format!("{} payload={}", packet.headers, packet.payload_len)
+            }
+            Some(packet) => packet.headers.to_string(),
+            None => format!("a frame of {} bytes", arrived.frame.bytes.len()),
+        };
+        let style = rule.map_or(Style::new(), |rule| style_of(rule.entry().severity));
+        self.line(format_args!(
+            "#{}{source} {what}: {style}{}{style:#}",
+            arrived.number,
+            wording::verdict(&arrived.judgement)
+        ));
+    }
+
+    pub(super) fn gap(&mut self, lost: u64, unlogged: u64) {
+        self.period.lost += lost;
+        self.period.unlogged += unlogged;
+    }
+
+    pub fn notice(&mut self, notice: &Notice) {
+        self.period.notices += 1;
+        if self.period.notices > NOTICE_LINES {
+            return;
+        }
+        let (style, rule) = (
+            style_of(notice.severity),
+            notice
+                .rule
+                .map(|rule| format!("[{rule}]"))
+                .unwrap_or_default(),
+        );
+        self.line(format_args!(
+            "{style}{}{rule}{style:#}: {}",
+            notice.severity, notice.message
+        ));
+        if let Some(fix) = &notice.fix {
+            self.line(format_args!("  fix: {}", fix.replace('\n', "\n    ")));
+        }
+    }
+
+    /// Notes are left to the summary: the packets' own lines have said as much.
+    pub(super) fn finding(&mut self, finding: &Finding) {
+        if finding.severity > Severity::Note {
+            self.line(format_args!(
+                "{}[{}]: {}",
+                finding.severity,
+                finding.rule,
+                finding.message()
+            ));
+        }
+    }
+
+    fn close_period(&mut self) {
+        let period = std::mem::take(&mut self.period);
+        let seconds = std::mem::replace(&mut self.period_start, Instant::now())
+            .elapsed()
+            .as_secs_f64();
+        self.is_busy = period
+            .packets
+            .get(&(Outcome::Executed, None))
+            .is_some_and(|count| *count > GOOD_LINES);
+        if period.folded > 0 {
+            let counts = period
+                .packets
+                .iter()
+                .map(|((outcome, rule), count)| match rule {
+                    Some(rule) => format!("{count} {outcome} [{rule}]"),
+                    None => format!("{count} {outcome}"),
+                });
+            self.line(format_args!(
+                "in {seconds:.1} s: {}",
+                counts.collect::<Vec<_>>().join(", ")
+            ));
+        }
+        if period.lost + period.unlogged > 0 {
+            self.line(wording::gap(period.lost, period.unlogged));
+        }
+        if let Some(more @ 1..) = period.notices.checked_sub(NOTICE_LINES) {
+            self.line(format_args!(
+                "and {}, which --json holds",
+                counted(more, "more notice")
+            ));
+        }
+    }
+
+    pub(super) fn flush(&mut self) {
+        if self.period_start.elapsed() >= PERIOD {
+            self.close_period();
+        }
+        self.out.flush().ok();
+    }
+
+    pub(super) fn summary(&mut self, totals: &Totals, report: &Report) {
+        self.close_period();
+        self.line("");
+        summary::lines(totals, report)
+            .into_iter()
+            .for_each(|line| self.line(line));
+    }
+}
