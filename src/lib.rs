@@ -25,6 +25,8 @@ mod report;
 
 mod cli;
 
+pub use device::verbs;
+
 #[doc(hidden)]
 pub mod unstable;
 

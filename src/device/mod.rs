@@ -8,3 +8,4 @@ pub mod target;
 pub mod responder;
 
 pub mod shadow;
+pub mod verbs;

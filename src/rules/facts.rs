@@ -12,8 +12,11 @@ bitflags::bitflags! {
     pub struct Access: u32 {
         /// Receives, READs and atomics may store their results here.
         const LOCAL_WRITE = 1;
+        /// The peer may WRITE, and use ATOMIC WRITE.
         const REMOTE_WRITE = 1 << 1;
+        /// The peer may READ.
         const REMOTE_READ = 1 << 2;
+        /// The peer may compare and swap, and fetch and add.
         const REMOTE_ATOMIC = 1 << 3;
         /// Memory windows may be bound to the region.
         const BIND_WINDOW = 1 << 4;
@@ -66,6 +69,7 @@ impl fmt::Display for Access {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum QpState {
+    /// Nothing may be posted.
     #[default]
     Reset,
     /// Receives may be posted.
@@ -78,6 +82,7 @@ pub enum QpState {
     SendDrained,
     /// SQE: a UC or UD send failed; receiving goes on.
     SendError,
+    /// Nothing is served, and posted work is flushed.
     Error,
 }
 

@@ -8,21 +8,37 @@ use crate::wire::Nak;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Status {
+    /// It was done.
     Success = 0,
+    /// A message is too long for its path or for its receive.
     LocalLength = 1,
+    /// The request cannot be carried out on this queue pair.
     LocalQpOperation = 2,
+    /// Its local memory is not registered, or not with the rights it needs.
     LocalProtection = 4,
+    /// The queue pair failed or was disconnected first.
     Flushed = 5,
+    /// A memory window could not be bound.
     WindowBind = 6,
+    /// The peer's response does not fit the request.
     BadResponse = 7,
+    /// A WRITE with immediate broke our access rules.
     LocalAccess = 8,
+    /// The peer found the request invalid.
     RemoteInvalidRequest = 9,
+    /// The peer refused the key, the range or the kind of access.
     RemoteAccess = 10,
+    /// The peer could not carry it out.
     RemoteOperation = 11,
+    /// The peer never acknowledged it.
     RetryExceeded = 12,
+    /// The peer never had a receive posted.
     RnrRetryExceeded = 13,
+    /// The peer aborted it.
     RemoteAbort = 16,
+    /// The device failed.
     Fatal = 19,
+    /// Any other failure.
     General = 21,
 }
 

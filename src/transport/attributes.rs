@@ -99,7 +99,7 @@ macro_rules! attributes {
                 mask
             }
 
-            pub(super) fn applied_to(&self, attributes: &QpAttributes) -> QpAttributes {
+            pub fn applied_to(&self, attributes: &QpAttributes) -> QpAttributes {
                 QpAttributes { $($field: self.$field.unwrap_or(attributes.$field),)* }
             }
         }
@@ -152,7 +152,7 @@ impl QpAttributes {
     }
 
     /// Checks the values themselves, for a queue pair that is to be in `state`.
-    pub(super) fn validate(
+    pub fn validate(
         &self,
         transport: Transport,
         state: QpState,

@@ -27,7 +27,9 @@ pub struct Region {
     pub invalidatable: bool,
 }
 
+/// The two types of memory window.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum WindowKind {
     /// Serves the whole domain, and is unbound by binding it to no bytes.
     Type1,

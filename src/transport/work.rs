@@ -182,15 +182,25 @@ impl ReceiveRequest {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum WorkKind {
+    /// A SEND.
     Send,
+    /// An RDMA WRITE.
     Write,
+    /// An RDMA READ.
     Read,
+    /// An atomic compare and swap.
     CompareSwap,
+    /// An atomic fetch and add.
     FetchAdd,
+    /// A FLUSH.
     Flush,
+    /// An ATOMIC WRITE.
     AtomicWrite,
+    /// The binding of a memory window.
     Bind,
+    /// The invalidation of a key of our own.
     Invalidate,
+    /// A receive that a SEND filled.
     Receive,
     /// A receive that a WRITE with immediate took. Its buffer is untouched.
     ReceiveWrite,

@@ -117,15 +117,21 @@ shown_as_six_hex_digits!(Psn, Qpn);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 #[non_exhaustive]
 pub enum Mtu {
+    /// 256 bytes.
     Mtu256 = 1,
+    /// 512 bytes.
     Mtu512,
+    /// 1024 bytes.
     Mtu1024,
+    /// 2048 bytes.
     Mtu2048,
+    /// 4096 bytes.
     Mtu4096,
 }
 
 impl Mtu {
-    pub const ALL: [Mtu; 5] = [
+    /// From the smallest to the largest.
+    pub(crate) const ALL: [Mtu; 5] = [
         Mtu::Mtu256,
         Mtu::Mtu512,
         Mtu::Mtu1024,
@@ -135,6 +141,7 @@ impl Mtu {
     /// What mlx5 and RDMA-CM set aside for headers.
     const OVERHEAD: u32 = 96;
 
+    /// The payload of a full packet.
     pub const fn bytes(self) -> u32 {
         128 << self as u32
     }
@@ -144,10 +151,12 @@ impl Mtu {
         self as u8
     }
 
+    /// The reverse of [`Self::code`].
     pub fn from_code(code: u8) -> Option<Mtu> {
         Self::ALL.into_iter().find(|mtu| mtu.code() == code)
     }
 
+    /// The reverse of [`Self::bytes`].
     pub fn from_bytes(bytes: u64) -> Option<Mtu> {
         Self::ALL
             .into_iter()
@@ -167,7 +176,7 @@ impl Mtu {
     }
 
     /// How many packets, and so PSNs, a message takes. An empty one takes one.
-    pub const fn packets(self, message_len: u32) -> u32 {
+    pub(crate) const fn packets(self, message_len: u32) -> u32 {
         if message_len == 0 {
             1
         } else {

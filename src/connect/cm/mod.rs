@@ -21,6 +21,7 @@ pub use api::{Config, Event, Listen, Offer, Request, Route, Transmit};
 pub use reasons::{Ending, Error, Objection, Refusal};
 pub use table::State;
 
+use crate::wire::Mtu;
 use crate::wire::cm::{CommId, Mad, Message, Mra, RejectReason, Subject};
 use table::{Connection, Table};
 
@@ -106,6 +107,15 @@ impl Manager {
 
     pub fn poll_event(&mut self) -> Option<Event> {
         self.events.pop_front()
+    }
+
+    /// For a link whose MTU has changed. Connections keep theirs.
+    pub fn set_mtu(&mut self, mtu: Mtu) {
+        self.config.mtu = mtu;
+    }
+
+    pub fn wants_to_transmit(&self) -> bool {
+        !self.transmits.is_empty()
     }
 
     pub fn poll_transmit(&mut self) -> Option<Transmit> {

@@ -1,0 +1,140 @@
+//! The packets that the device did not take: counted by rule, logged, and remembered for a while.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::net::IpAddr;
+use std::time::Duration;
+
+use crate::connect::cm::Refusal;
+use crate::device::verbs::{Error, ErrorKind};
+use crate::diagnose::counted;
+use crate::rules::{Rule, Severity, Violation};
+use crate::wire::Qpn;
+
+/// How many runs of like drops are remembered.
+const RECENT: usize = 64;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Why {
+    Packet(Violation),
+    Message(Refusal),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Dropped {
+    pub time: Duration,
+    pub source: IpAddr,
+    pub qpn: Option<Qpn>,
+    pub why: Why,
+}
+
+impl Dropped {
+    fn rule(&self) -> Rule {
+        match self.why {
+            Why::Packet(violation) => violation.rule(),
+            Why::Message(Refusal::Rejected { .. }) => Rule::CmRejected,
+            Why::Message(_) => Rule::CmMalformed,
+        }
+    }
+
+    pub fn error(&self) -> Error {
+        let error = match self.why {
+            Why::Packet(violation) => Error::of_violation(violation),
+            Why::Message(refusal) => {
+                Error::new(ErrorKind::Protocol, refusal).with_rule(self.rule())
+            }
+        };
+        error.during(format_args!("from {}", self.source))
+    }
+
+    /// Loss and reordering draw the others from two correct peers.
+    fn is_fault(&self) -> bool {
+        use Rule::*;
+        let rule = self.rule();
+        rule.entry().severity > Severity::Note
+            && !matches!(rule, PsnAhead | ResponseMissing | QpInError)
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Drops {
+    by_rule: BTreeMap<Rule, (Error, u64)>,
+    latest: BTreeMap<Rule, Dropped>,
+    /// The last of each run, with the run's length.
+    recent: VecDeque<(Dropped, u64)>,
+}
+
+impl Drops {
+    pub fn note(&mut self, dropped: Dropped) {
+        let rule = dropped.rule();
+        self.latest.insert(rule, dropped);
+        let (_, count) = self
+            .by_rule
+            .entry(rule)
+            .or_insert_with(|| (dropped.error(), 0));
+        *count += 1;
+        // A flood must not flood the log.
+        if dropped.is_fault() && count.is_power_of_two() {
+            tracing::warn!(
+                rule = rule.id(),
+                count,
+                "refused a packet {}",
+                dropped.error()
+            );
+        } else {
+            tracing::debug!(
+                rule = rule.id(),
+                count,
+                "refused a packet {}",
+                dropped.error()
+            );
+        }
+        let is_alike = |(other, _): &mut (Dropped, u64)| {
+            (other.rule(), other.source, other.qpn) == (rule, dropped.source, dropped.qpn)
+        };
+        if dropped.is_fault() {
+            let before = self
+                .recent
+                .pop_back_if(is_alike)
+                .map_or(0, |(_, count)| count);
+            if self.recent.len() == RECENT {
+                self.recent.pop_front();
+            }
+            self.recent.push_back((dropped, before + 1));
+        }
+    }
+
+    /// Packets of ours that had nowhere to go.
+    pub fn note_unsent(&mut self, problem: Error, packets: u64) {
+        tracing::warn!("gave up {}: {problem}", counted(packets, "packet"));
+        let before = self
+            .by_rule
+            .get(&Rule::ArpUnanswered)
+            .map_or(0, |(_, count)| *count);
+        let problem = problem.with_rule(Rule::ArpUnanswered);
+        self.by_rule
+            .insert(Rule::ArpUnanswered, (problem, before + packets));
+    }
+
+    pub fn by_rule(&self) -> Vec<(Error, u64)> {
+        let latest = |rule| self.latest.get(rule).map(Dropped::error);
+        (self.by_rule.iter())
+            .map(|(rule, (first, count))| (latest(rule).unwrap_or_else(|| first.clone()), *count))
+            .collect()
+    }
+
+    /// What was refused since then from `peer` or for `qpn`; with neither, from anyone.
+    pub fn since(&self, since: Duration, peer: Option<IpAddr>, qpn: Option<Qpn>) -> Option<Error> {
+        let concerns = |dropped: &Dropped| {
+            let is_named = peer.is_none_or(|peer| peer == dropped.source)
+                || (qpn.is_some() && qpn == dropped.qpn);
+            dropped.time >= since && is_named
+        };
+        let runs = || self.recent.iter().filter(|(dropped, _)| concerns(dropped));
+        let count = counted(runs().map(|(_, count)| count).sum::<u64>(), "packet");
+        let (last, _) = runs().next_back()?;
+        Some(
+            last.error()
+                .during(format_args!("this device refused {count}, the last")),
+        )
+    }
+}
