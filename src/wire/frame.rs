@@ -156,6 +156,11 @@ impl<'a> Roce<'a> {
         self.ip.is_some() && self.udp.is_none()
     }
 
+    /// The same packet, taken to be of another length.
+    pub fn with_len(&self, len: usize) -> Roce<'a> {
+        Roce { len, ..*self }
+    }
+
     /// Where the ICRC starts in the frame.
     pub fn icrc_offset(&self) -> usize {
         self.offset + self.len.saturating_sub(icrc::LEN)
