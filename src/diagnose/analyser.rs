@@ -1,113 +1,146 @@
 //! The one entry point: frames in, findings out.
 
-use super::findings::Findings;
+use super::findings::{Claim, Findings, Tally};
+use super::flows::FlowId;
 use super::judge::Judge;
-use super::registry::Registry;
+use super::learn::{CmExchanges, TcpStreams};
+use super::surroundings::{self, Surroundings};
+use super::tracker::{Arrived, Tracker};
+use super::unknowns::Unknowns;
 use super::{
-    Annotation, Connection, ConnectionId, Observation, Options, Packets, Path, Report, Seat,
-    Subject,
+    Annotation, Connection, ConnectionId, Observation, Options, Packets, Path, Place, Report, Seat,
+    Subject, coalesced, counted, framing, habits, summary,
 };
-use crate::rules::framing::{self, Arrival};
-use crate::wire::{Frame, Icrc};
+use crate::rules::Rule;
+use crate::wire::{Bth, Content, Frame, Icrc, Malformed, Qpn, Roce};
+
+/// After so many bad ICRCs, none of them in a coalesced frame, the search for those is given up.
+const COALESCED_TRIES: u64 = 256;
 
 #[derive(Debug)]
 pub struct Analyser {
-    udp_port: u16,
     findings: Findings,
-    registry: Registry,
+    watch: Watch,
+    last: Place,
+}
+
+/// All that a packet is judged by. It stands apart from the findings, which a judge borrows.
+#[derive(Debug)]
+struct Watch {
+    udp_port: u16,
+    tracker: Tracker,
+    tcp: TcpStreams,
+    cm: CmExchanges,
+    surroundings: Surroundings,
     packets: Packets,
-    last_gap: Option<u64>,
+    has_coalesced: bool,
 }
 
 impl Analyser {
     pub fn new(options: Options) -> Analyser {
-        let mut registry = Registry::default();
-        for qp in &options.declared.qps {
-            registry.add(qp.into(), true);
-        }
-        Analyser {
+        let watch = Watch {
             udp_port: options.udp_port,
-            findings: Findings::default(),
-            registry,
+            tracker: Tracker::new(&options.declared),
+            tcp: TcpStreams::default(),
+            cm: CmExchanges::default(),
+            surroundings: Surroundings::default(),
             packets: Packets::default(),
-            last_gap: None,
+            has_coalesced: false,
+        };
+        Analyser {
+            findings: Findings::default(),
+            watch,
+            last: Place::default(),
         }
     }
 
     pub fn observe(&mut self, observation: &Observation<'_>) -> Annotation<'_> {
         self.findings.touched.clear();
-        self.packets.frames += 1;
-        let frame = Frame::parse(observation.bytes, observation.start, self.udp_port);
-        if let Some(roce) = frame.roce() {
-            let icrc = observation.icrc.unwrap_or_else(|| roce.icrc());
-            self.packets.roce += 1;
-            match icrc {
-                Icrc::Good => self.packets.icrc_good += 1,
-                Icrc::Bad { .. } => self.packets.icrc_bad += 1,
-                Icrc::Unchecked => self.packets.icrc_unchecked += 1,
-            }
-            let path = frame
-                .ip
-                .map(|ip| Path::between(ip.source, ip.destination))
-                .unwrap_or_default();
-            let mut judge = Judge::new(
-                &mut self.findings,
-                Subject { path, qpn: None },
-                observation.place,
-            );
-            judge.packet = Some((observation, *roce));
-            let arrival = Arrival {
-                own_mac: observation.own_mac,
-                wire_len: observation.wire_len,
-            };
-            let checks = framing::FRAME_CHECKS
-                .iter()
-                .map(|check| check(&frame, roce, &arrival));
-            for violation in checks
-                .chain([framing::icrc_right(icrc)])
-                .filter_map(|check| check.violation())
-            {
-                judge.violation(violation, Vec::new);
-            }
-        }
+        self.last = observation.place;
+        self.watch.packets.frames += 1;
+        let sender = self.watch.take_frame(observation, &mut self.findings);
         Annotation {
-            sender: None,
+            sender,
             findings: &self.findings.touched,
         }
     }
 
     /// Takes a connection whose numbers the caller knows at first hand.
-    pub fn learn(&mut self, connection: Connection) -> ConnectionId {
-        self.registry.add(connection, true)
+    pub fn learn(&mut self, mut connection: Connection) -> ConnectionId {
+        if connection.from_frame == 0 {
+            connection.from_frame = self.last.frame + 1;
+        }
+        let (watch, mut judge) = self.between_frames();
+        watch.tracker.learn(connection, true, &mut judge)
     }
 
     /// More has become known of a connection, or it has changed.
-    pub fn amend(&mut self, id: ConnectionId, connection: Connection) {
-        self.registry.replace(id, connection);
+    pub fn amend(&mut self, id: ConnectionId, mut connection: Connection) {
+        if let Some(known) = self.connection(id).filter(|_| connection.from_frame == 0) {
+            connection.from_frame = known.from_frame;
+        }
+        let (watch, mut judge) = self.between_frames();
+        watch.tracker.amend(id, connection, &mut judge);
     }
 
-    /// The connection is over. Its numbers are remembered for a while, as stale ones.
+    /// The connection is over, and what it left open is judged. Its numbers are remembered for a
+    /// while, as stale ones.
     pub fn close(&mut self, id: ConnectionId) {
-        self.registry.close(id, self.packets.frames);
+        let (watch, mut judge) = self.between_frames();
+        watch.tracker.retire_all_of(id, &mut judge);
+        watch.tracker.close(id, &mut judge);
     }
 
     /// Frames were lost on the observing side here. No sender is blamed for what follows from it.
     pub fn gap(&mut self) {
-        self.last_gap = Some(self.packets.frames);
+        self.watch.tracker.last_gap = Some(self.last.frame);
     }
 
-    /// The findings so far.
+    /// The findings so far. What only the end of the traffic can tell is not among them.
     pub fn report(&mut self) -> Report {
+        let Watch {
+            tracker,
+            packets,
+            surroundings,
+            ..
+        } = &mut self.watch;
+        let lacking = tracker.refresh(&mut self.findings);
+        let icrcs = (packets.icrc_unchecked > 0).then(|| {
+            let packets = counted(packets.icrc_unchecked, "packet");
+            format!("the ICRC of {packets}: the input lacks some of the bytes that it covers")
+        });
         Report {
-            packets: self.packets,
+            packets: *packets,
             findings: self.findings.to_vec(),
-            ..Report::default()
+            learned: summary::learned(&tracker.registry),
+            unchecked: icrcs.into_iter().chain(lacking.sentences()).collect(),
+            other_traffic: surroundings.other_traffic(),
         }
     }
 
     /// The input has ended: judges what was still open, and reports.
     pub fn finish(&mut self) -> Report {
+        let (watch, mut judge) = self.between_frames();
+        let tracker = &watch.tracker;
+        let is_quiet = watch.packets.roce == 0;
+        let matters = |path: Path| {
+            let is_announced = tracker.registry.recent().any(|(seat, entry)| {
+                entry.carries(seat.end, path) && entry.path_from(seat.end).destination.is_some()
+            });
+            let is_heard = tracker.flows.along(path.reversed()).next().is_some();
+            tracker.flows.along(path).next().is_none() && (is_announced || is_heard)
+        };
+        watch
+            .surroundings
+            .settle(|path| is_quiet || matters(path), &mut judge);
+        watch.cm.settle(&mut judge);
+        watch.tracker.settle_all(&mut judge);
         self.report()
+    }
+
+    fn between_frames(&mut self) -> (&mut Watch, Judge<'_>) {
+        let judge = Judge::new(&mut self.findings, Subject::default(), self.last);
+        (&mut self.watch, judge)
     }
 
     /// Changes whenever a finding is new, so that a caller knows when to ask for a report.
@@ -117,32 +150,238 @@ impl Analyser {
 
     /// Changes whenever something is learned or inferred about a connection.
     pub fn connections_revision(&self) -> u64 {
-        self.registry.revision
+        self.watch.tracker.registry.revision
     }
 
     /// In the order in which they became known.
     pub fn connections(&self) -> impl Iterator<Item = (ConnectionId, Connection)> {
-        let whole = self
-            .registry
-            .iter()
-            .filter(|(_, entry)| entry.merged.is_none());
+        let all = self.watch.tracker.registry.iter();
+        let whole = all.filter(|(_, entry)| entry.merged.is_none());
         whole.map(|(id, entry)| (id, entry.view()))
     }
 
     pub fn connection(&self, id: ConnectionId) -> Option<Connection> {
-        self.registry.get(id).map(|entry| entry.view())
+        self.watch
+            .tracker
+            .registry
+            .get(id)
+            .map(|entry| entry.view())
     }
 
     /// Where a seat of an earlier annotation is now, as inferred halves are joined.
     pub fn settled_seat(&self, seat: Seat) -> Seat {
-        match self
-            .registry
-            .get(seat.connection)
-            .and_then(|entry| entry.merged)
-        {
+        let entry = self.watch.tracker.registry.get(seat.connection);
+        match entry.and_then(|entry| entry.merged) {
             Some(first) if seat.end == 0 => first,
             Some(first) => first.opposite(),
             None => seat,
+        }
+    }
+}
+
+impl Watch {
+    fn take_frame(
+        &mut self,
+        observation: &Observation<'_>,
+        findings: &mut Findings,
+    ) -> Option<Seat> {
+        let frame = Frame::parse(observation.bytes, observation.start, self.udp_port);
+        let path = frame.ip.map(|ip| Path::between(ip.source, ip.destination));
+        let subject = Subject {
+            path: path.unwrap_or_default(),
+            qpn: None,
+        };
+        let mut judge = Judge::new(findings, subject, observation.place);
+        if !matches!(frame.content, Content::Arp(_)) {
+            self.surroundings.note_sent(subject.path);
+        }
+        if frame.roce().is_some() {
+            return self.take_roce(&frame, observation, judge);
+        }
+        self.surroundings.count(&frame);
+        match (frame.content, frame.ip) {
+            (Content::Arp(arp), _) => self.surroundings.take_arp(arp, judge.place),
+            (Content::Icmp(icmp), Some(ip)) => {
+                surroundings::take_icmp(icmp, &ip, self.udp_port, &mut judge)
+            }
+            (Content::Tcp(tcp), Some(ip)) => {
+                let is_handshake = self.tcp.observe(&ip, &tcp, &mut self.tracker, &mut judge);
+                if let Some(ethernet) = frame.ethernet.filter(|_| is_handshake) {
+                    self.surroundings.note_mac(ip.source, ethernet.source);
+                }
+            }
+            (Content::Udp(udp), _) => {
+                let frame =
+                    surroundings::as_misdirected(&frame, udp, observation.start, self.udp_port)?;
+                return self.take_roce(&frame, observation, judge);
+            }
+            _ => {}
+        }
+        None
+    }
+
+    fn take_roce<'a>(
+        &mut self,
+        frame: &Frame<'a>,
+        observation: &'a Observation<'a>,
+        mut judge: Judge<'a>,
+    ) -> Option<Seat> {
+        let roce = frame.roce()?;
+        let icrc = observation.icrc.unwrap_or_else(|| roce.icrc());
+        judge.packet = Some((observation, *roce));
+        if matches!(icrc, Icrc::Bad { .. })
+            && (self.has_coalesced || self.packets.icrc_bad < COALESCED_TRIES)
+            && let Some(frames) = coalesced::split(frame, roce, observation.start)
+        {
+            return self.take_coalesced(&frames, observation, judge);
+        }
+        let bth = frame.bytes.get(roce.offset..).and_then(Bth::parse);
+        judge.subject.qpn = bth.map(|bth| bth.dest_qpn);
+        let id = self.tracker.flow_of(&mut judge);
+        judge.flow = Some(id);
+        judge.since = judge.findings.touched.len();
+        self.judge_roce(frame, icrc, id, &mut judge);
+        let flow = self.tracker.flows.get_mut(id)?;
+        flow.last = judge.place;
+        for key in &judge.findings.touched {
+            if !flow.findings.contains(key) {
+                flow.findings.push(*key);
+            }
+        }
+        flow.seat
+    }
+
+    fn take_coalesced(
+        &mut self,
+        frames: &[Vec<u8>],
+        whole: &Observation<'_>,
+        mut judge: Judge<'_>,
+    ) -> Option<Seat> {
+        self.has_coalesced = true;
+        judge.mention(Rule::CaptureCoalesced, None, || {
+            Claim::new(Tally::Of("frame"), "held several packets")
+        });
+        let senders = frames.iter().map(|bytes| {
+            let part = Observation {
+                bytes,
+                wire_len: bytes.len(),
+                icrc: None,
+                ..*whole
+            };
+            self.take_frame(&part, judge.findings)
+        });
+        senders.fold(None, Option::or)
+    }
+
+    fn judge_roce<'a>(
+        &mut self,
+        frame: &Frame<'a>,
+        icrc: Icrc,
+        id: FlowId,
+        judge: &mut Judge<'a>,
+    ) -> Option<()> {
+        let (observation, stated) = judge.packet?;
+        let flow = self.tracker.flows.get_mut(id)?;
+        flow.packets += 1;
+        if flow.packets == 1 {
+            flow.source_port = stated.udp.map(|udp| udp.source_port);
+            let known = judge
+                .subject
+                .path
+                .destination
+                .and_then(|to| self.surroundings.mac_of(to));
+            if let Some((expected, ethernet)) = known
+                .zip(frame.ethernet)
+                .filter(|_| observation.own_mac.is_none())
+            {
+                flow.habits
+                    .suspect_mac(expected, ethernet.destination, judge.place);
+            }
+        }
+        let misdirected = stated
+            .udp
+            .filter(|udp| udp.destination_port != self.udp_port);
+        if let Some(udp) = misdirected {
+            surroundings::blame_port(udp, self.udp_port, judge);
+        }
+        let roce = framing::judge_frame(frame, &stated, observation, flow, judge);
+        let icrc = if roce.len == stated.len {
+            icrc
+        } else {
+            roce.icrc()
+        };
+        // A fragment has only a part of the packet.
+        let is_fragment = roce.ip.is_some_and(|ip| ip.fragment) && icrc != Icrc::Good;
+        let icrc = if is_fragment { Icrc::Unchecked } else { icrc };
+        judge.packet = Some((observation, roce));
+        if misdirected.is_none() {
+            self.packets.count(icrc);
+        }
+        let is_sound = self.judge_icrc(frame, &roce, icrc, id, judge)?;
+        habits::watch_envelope(frame, &roce, judge);
+
+        let flow = self.tracker.flows.get_mut(id)?;
+        let packet = match flow.integrity.packet(frame, &roce) {
+            _ if is_fragment => return None,
+            Ok(packet) => packet,
+            Err(Malformed::Cut) => {
+                flow.unknowns |= Unknowns::HEADERS;
+                framing::bare_packet(&roce)?
+            }
+            Err(malformed) => return judge.violation(malformed.into(), Vec::new).map(drop),
+        };
+        let arrived = Arrived {
+            flow: id,
+            packet,
+            ip_id: roce.ip.map_or(0, |ip| ip.id),
+            is_sound,
+        };
+        let is_new_request = self.tracker.follow(&arrived, judge)?;
+        match self.tracker.flows.get(id)?.seat.filter(|_| is_new_request) {
+            Some(sender) => self.cm.overhear(sender, &packet, &mut self.tracker, judge),
+            None if packet.headers.bth.dest_qpn == Qpn::MANAGEMENT && is_sound => {
+                self.cm.observe(&packet, &mut self.tracker, judge);
+            }
+            None => {}
+        }
+        Some(())
+    }
+
+    /// Returns whether the packet's bytes can be trusted, and `None` if they are surely corrupt.
+    fn judge_icrc(
+        &mut self,
+        frame: &Frame<'_>,
+        roce: &Roce<'_>,
+        icrc: Icrc,
+        id: FlowId,
+        judge: &mut Judge<'_>,
+    ) -> Option<bool> {
+        let flow = self.tracker.flows.get_mut(id)?;
+        match icrc {
+            Icrc::Unchecked => Some(true),
+            Icrc::Good => {
+                flow.integrity.note_good();
+                if flow.integrity.good == 1 {
+                    self.tracker.note_able(id, judge);
+                }
+                Some(true)
+            }
+            Icrc::Bad { .. } => {
+                flow.integrity.note_bad(frame, roce, icrc, judge);
+                let has_cause = flow.integrity.has_cause();
+                (has_cause || !self.tracker.is_able(judge.subject.path)).then_some(has_cause)
+            }
+        }
+    }
+}
+
+impl Packets {
+    fn count(&mut self, icrc: Icrc) {
+        self.roce += 1;
+        match icrc {
+            Icrc::Good => self.icrc_good += 1,
+            Icrc::Bad { .. } => self.icrc_bad += 1,
+            Icrc::Unchecked => self.icrc_unchecked += 1,
         }
     }
 }

@@ -7,7 +7,8 @@ use rustc_hash::FxHashMap;
 
 use super::flows::FlowId;
 use super::{Excerpt, Finding, FindingKey, FollowOn, Place, Reason, Refused, Subject};
-use crate::rules::{Evidence, Rule, Severity};
+use crate::rules::{Evidence, Refusal, Rule, Severity};
+use crate::wire::Nak;
 
 /// Errors and the rest are capped apart, so that notes never crowd out an error.
 pub const MAX_FINDINGS: usize = 2048;
@@ -47,6 +48,8 @@ pub struct Claim {
     pub causes: Vec<Reason>,
     pub possible: bool,
     pub remarks: Vec<String>,
+    /// What an RC responder does with such a packet.
+    pub refusal: Refusal,
 }
 
 impl Claim {
@@ -60,6 +63,7 @@ impl Claim {
             causes: Vec::new(),
             possible: false,
             remarks: Vec::new(),
+            refusal: Refusal::Silence,
         }
     }
 
@@ -104,6 +108,8 @@ pub struct Draft {
     follow_ons: Vec<(FollowOn, &'static str)>,
     /// The peer took such a packet, so the rule is not raised again for this flow.
     disproved: bool,
+    /// Which cap it counts toward.
+    began_as_error: bool,
 }
 
 impl Draft {
@@ -223,7 +229,9 @@ impl Findings {
     }
 
     fn open(&mut self, topic: Topic, place: Place, claim: Claim) -> Option<FindingKey> {
+        let is_error = claim.severity.unwrap_or(topic.rule.entry().severity) == Severity::Error;
         let draft = Draft {
+            began_as_error: is_error,
             topic,
             claim,
             count: 0,
@@ -236,7 +244,7 @@ impl Findings {
             follow_ons: Vec::new(),
             disproved: false,
         };
-        let is_error = draft.severity() == Severity::Error;
+
         let others = self.drafts.len() - self.errors;
         let peers = if is_error { self.errors } else { others };
         if peers >= MAX_FINDINGS && topic.rule != Rule::CheckLimit {
@@ -268,10 +276,63 @@ impl Findings {
         self.drafts.get_mut(&key).filter(|draft| !draft.disproved)
     }
 
+    pub fn has(&self, topic: &Topic) -> bool {
+        self.by_topic.contains_key(topic)
+    }
+
+    pub fn is_error(&self, key: FindingKey) -> bool {
+        self.drafts
+            .get(&key)
+            .is_some_and(|draft| draft.severity() == Severity::Error)
+    }
+
+    /// Whether a responder drops such a packet and goes on as if it had not come.
+    pub fn is_silent_drop(&self, key: FindingKey) -> bool {
+        self.drafts
+            .get(&key)
+            .is_some_and(|draft| draft.claim.refusal == Refusal::Silence)
+    }
+
+    /// The first fault of a flow that draws this NAK. Failing that, one that draws any: NICs differ.
+    pub fn drawing(&self, flow: FlowId, nak: Nak) -> Option<FindingKey> {
+        let fatal = self.standing().filter(|(_, draft)| {
+            draft.topic.flow == Some(flow) && matches!(draft.claim.refusal, Refusal::Fatal(_))
+        });
+        let best =
+            fatal.min_by_key(|(key, draft)| (draft.claim.refusal != Refusal::Fatal(nak), *key));
+        best.map(|(key, _)| key)
+    }
+
+    /// Makes a note of an error that proved harmless.
+    pub fn demote(&mut self, key: FindingKey, why: String) {
+        if let Some(draft) = self.get(key) {
+            draft.claim.severity = Some(Severity::Note);
+            draft.claim.remarks = vec![why];
+        }
+    }
+
+    /// Takes back a finding that rests on a connection to which its flow does not belong after all.
+    pub fn withdraw_if_held_against_connection(&mut self, key: FindingKey) {
+        use Rule::*;
+        let rule = self
+            .drafts
+            .get(&key)
+            .filter(|draft| draft.topic.flow.is_some())
+            .map(|draft| draft.topic.rule);
+        if let Some(
+            QpnUnknown | GidMismatch | OpcodeTransport | QpNotReady | QkeyMismatch | PsnAhead
+            | PsnDuplicate | AccessQp | ReadDepth | RnrNoReceive | LengthPathMtu | RkeyUnknown
+            | AccessMr | VaOutOfRange | LengthReceive | ResponseLength,
+        ) = rule
+        {
+            self.withdraw(key);
+        }
+    }
+
     /// Takes a finding back. It may be raised again.
     pub fn withdraw(&mut self, key: FindingKey) {
         if let Some(draft) = self.drafts.remove(&key) {
-            self.errors -= usize::from(draft.severity() == Severity::Error);
+            self.errors -= usize::from(draft.began_as_error);
             self.by_topic.remove(&draft.topic);
         }
     }

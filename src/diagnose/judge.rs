@@ -1,5 +1,7 @@
 //! Raises findings about one packet, and remembers which fault stops it first.
 
+use std::borrow::Cow;
+
 use bytes::Bytes;
 
 use super::findings::{Claim, Draft, Findings, Tally, Topic};
@@ -7,7 +9,7 @@ use super::flows::FlowId;
 use super::marks::Field;
 use super::{Excerpt, FindingKey, Observation, Place, Reason, Subject};
 use crate::rules::{Refusal, Rule, Severity, Violation};
-use crate::wire::{Bth, Operation, Roce, Transport};
+use crate::wire::{Bth, Roce, Transport};
 
 /// A jumbo frame fits.
 const MAX_EXCERPT: usize = 9216;
@@ -22,6 +24,8 @@ pub struct Judge<'a> {
     pub packet: Option<(&'a Observation<'a>, Roce<'a>)>,
     /// The first error of this packet.
     pub leading: Option<FindingKey>,
+    /// How many findings the frame had touched before this packet of it.
+    pub since: usize,
 }
 
 impl<'a> Judge<'a> {
@@ -33,6 +37,7 @@ impl<'a> Judge<'a> {
             flow: None,
             packet: None,
             leading: None,
+            since: 0,
         }
     }
 
@@ -42,6 +47,28 @@ impl<'a> Judge<'a> {
             flow: Some(flow),
             ..Judge::new(self.findings, subject, place)
         }
+    }
+
+    /// For the flow that this packet answers.
+    pub fn answering(&mut self, (flow, subject): (FlowId, Subject)) -> Judge<'_> {
+        Judge {
+            flow: Some(flow),
+            packet: self.packet,
+            since: self.since,
+            ..Judge::new(self.findings, subject, self.place)
+        }
+    }
+
+    /// Whether the packet is of RC, as far as is known.
+    pub fn is_reliable(&self) -> bool {
+        let bth = self
+            .packet
+            .and_then(|(_, roce)| Bth::parse(roce.transport()));
+        bth.is_none_or(|bth| bth.opcode.transport() == Some(Transport::Rc))
+    }
+
+    pub fn has_blamed(&self, rule: Rule) -> bool {
+        self.findings.has(&self.of_flow(rule))
     }
 
     /// For an earlier packet of the same flow.
@@ -59,13 +86,7 @@ impl<'a> Judge<'a> {
         field: Option<Field>,
         claim: impl FnOnce() -> Claim,
     ) -> Option<(FindingKey, &mut Draft)> {
-        let topic = Topic {
-            rule,
-            subject: self.subject,
-            flow: self.flow,
-            variant: 0,
-        };
-        self.raise(topic, 1, field, claim)
+        self.raise(self.of_flow(rule), 1, field, claim)
     }
 
     /// A finding about all flows between the two addresses.
@@ -90,18 +111,44 @@ impl<'a> Judge<'a> {
         violation: Violation,
         causes: impl FnOnce() -> Vec<Reason>,
     ) -> Option<FindingKey> {
-        let roce = self.packet.map(|(_, roce)| roce);
+        self.fail(violation, violation.rule().entry().severity, causes)
+    }
+
+    /// As [`Self::violation`], where the evidence makes an error of what is otherwise a note.
+    pub fn error(
+        &mut self,
+        violation: Violation,
+        causes: impl FnOnce() -> Vec<Reason>,
+    ) -> Option<FindingKey> {
+        self.fail(violation, Severity::Error, causes)
+    }
+
+    fn fail(
+        &mut self,
+        violation: Violation,
+        severity: Severity,
+        causes: impl FnOnce() -> Vec<Reason>,
+    ) -> Option<FindingKey> {
+        let (roce, is_reliable) = (self.packet.map(|(_, roce)| roce), self.is_reliable());
         let claim = || {
-            claim_of(
-                violation,
-                roce.and_then(|roce| Bth::parse(roce.transport())),
-            )
+            let bth = roce.and_then(|roce| Bth::parse(roce.transport()));
+            let is_response = bth.is_some_and(|bth| bth.opcode.operation().is_response());
+            claim_of(violation, is_reliable, is_response).severity(severity)
         };
         let (key, draft) = self.blame(violation.rule(), Field::of(&violation), claim)?;
         if draft.is_due() {
             draft.explain(causes());
         }
         Some(key)
+    }
+
+    fn of_flow(&self, rule: Rule) -> Topic {
+        Topic {
+            rule,
+            subject: self.subject,
+            flow: self.flow,
+            variant: 0,
+        }
     }
 
     fn of_path(&self, rule: Rule, variant: u8) -> Topic {
@@ -134,7 +181,7 @@ impl<'a> Judge<'a> {
         if severity == Severity::Error {
             self.leading.get_or_insert(key);
         }
-        let is_repeat = self.packet.is_some() && self.findings.touched.contains(&key);
+        let is_repeat = self.packet.is_some() && self.findings.touched[self.since..].contains(&key);
         if self.packet.is_some() && !is_repeat {
             self.findings.touched.push(key);
         }
@@ -157,20 +204,19 @@ fn excerpt((observation, roce): (&Observation<'_>, Roce<'_>), field: Option<Fiel
     }
 }
 
-/// What a correct peer does with a packet that has this BTH and breaks this rule.
-pub fn claim_of(violation: Violation, bth: Option<Bth>) -> Claim {
-    let opcode = bth.map(|bth| bth.opcode);
-    let is_reliable = opcode.is_none_or(|opcode| opcode.transport() == Some(Transport::Rc));
-    let operation = opcode.map(|opcode| opcode.operation());
-    let claim = match violation.refusal() {
-        _ if operation.is_some_and(Operation::is_response) => {
-            Claim::new(Tally::Share, "would not be accepted by the requester")
-        }
-        Refusal::Fatal(nak) if is_reliable => Claim::new(Tally::Share, format!("would draw {nak}")),
-        Refusal::RnrNak if is_reliable => Claim::new(Tally::Share, "would draw an RNR NAK"),
-        Refusal::SequenceNak => Claim::new(Tally::Share, "would be dropped as out of sequence"),
-        Refusal::Repeat => Claim::new(Tally::Share, "would be acknowledged and never executed"),
-        _ => Claim::new(Tally::Share, "would be dropped silently"),
+/// What a correct peer does with a packet that breaks this rule.
+fn claim_of(violation: Violation, is_reliable: bool, is_response: bool) -> Claim {
+    let refusal = violation.refusal();
+    let text = match refusal {
+        _ if is_response => "would not be accepted by the requester".into(),
+        Refusal::Fatal(nak) if is_reliable => Cow::Owned(format!("would draw {nak}")),
+        Refusal::RnrNak if is_reliable => "would draw an RNR NAK".into(),
+        Refusal::SequenceNak if is_reliable => "would be dropped as out of sequence".into(),
+        Refusal::Repeat if is_reliable => "would be acknowledged and never executed".into(),
+        _ => "would be dropped silently".into(),
     };
-    claim.evidence(violation.evidence())
+    Claim {
+        refusal,
+        ..Claim::new(Tally::Share, text).evidence(violation.evidence())
+    }
 }

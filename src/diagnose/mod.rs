@@ -1,15 +1,28 @@
 //! Flow tracking and root causes, for captures and live traffic alike.
 
 mod analyser;
+mod causes;
+mod coalesced;
 mod connection;
 mod findings;
 mod flows;
+mod framing;
+mod habits;
 pub mod icrc;
 mod judge;
+mod learn;
 mod marks;
+mod memory;
 mod observation;
 mod registry;
 mod report;
+mod requests;
+mod stream;
+mod summary;
+mod surroundings;
+mod terms;
+mod tracker;
+mod unknowns;
 
 pub use analyser::Analyser;
 pub use connection::{Connection, ConnectionId, End, Origin, Path, Region, Seat};

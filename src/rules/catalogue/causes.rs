@@ -333,7 +333,7 @@ catalogue! {
         fix: "Add the zero bytes after the payload, and put their count in bits 5 and 4 of BTH byte 1.",
     }
     LengthPadNotCounted {
-        id: "length.pad-not-counted", rules: &[Rule::LengthPad],
+        id: "length.pad-not-counted", rules: &[Rule::LengthDma],
         summary: "the pad is sent, but the BTH's pad count does not say so",
         fix: "Put (-length) mod 4 in bits 5 and 4 of BTH byte 1.",
     }

@@ -1,0 +1,177 @@
+//! Judges a frame up to its ICRC, and finds the packet that its sender meant.
+
+use super::findings::{Claim, Findings, Tally};
+use super::flows::Flow;
+use super::judge::Judge;
+use super::{FindingKey, Observation, Reason, causes, icrc::Search};
+use crate::rules::framing::{Arrival, FRAME_CHECKS, icrc_right};
+use crate::rules::{Rule, Severity, Violation};
+use crate::wire::{Bth, Frame, Headers, Icrc, Malformed, Packet, Roce, icrc};
+
+/// One flow's ICRCs.
+#[derive(Debug, Default)]
+pub struct Integrity {
+    search: Search,
+    pub good: u64,
+    bad: u64,
+    /// How many were bad when the explanation was last taken.
+    explained_at: u64,
+    has_cause: bool,
+    finding: Option<FindingKey>,
+}
+
+impl Integrity {
+    pub fn note_good(&mut self) {
+        self.good += 1;
+        self.search.note_good();
+    }
+
+    pub fn note_bad(
+        &mut self,
+        frame: &Frame<'_>,
+        roce: &Roce<'_>,
+        icrc: Icrc,
+        judge: &mut Judge<'_>,
+    ) {
+        self.bad += 1;
+        self.search.observe(frame, roce, judge.place.frame);
+        self.finding = icrc_right(icrc)
+            .violation()
+            .and_then(|v| judge.violation(v, Vec::new));
+        if self.bad <= 16 || self.bad.is_power_of_two() {
+            self.refresh(judge.findings);
+        }
+    }
+
+    pub fn has_cause(&self) -> bool {
+        self.has_cause
+    }
+
+    /// The finding, if no mistake of the sender explains it.
+    pub fn corruption(&self) -> Option<FindingKey> {
+        self.finding.filter(|_| !self.has_cause)
+    }
+
+    pub fn refresh(&mut self, findings: &mut Findings) {
+        let packets = self.good + self.bad;
+        let Some(draft) = self.finding.and_then(|key| findings.get(key)) else {
+            return;
+        };
+        if std::mem::replace(&mut self.explained_at, packets) == packets {
+            return;
+        }
+        let explanation = self.search.explanation();
+        self.has_cause = !explanation.causes.is_empty();
+        let causes = explanation.causes.into_iter();
+        draft.claim.causes = causes
+            .map(|(cause, detail)| {
+                Reason::new(cause, format!("{}: {detail}", cause.entry().summary))
+            })
+            .collect();
+        draft.claim.possible = explanation.possible;
+        draft.claim.remarks = explanation.corruption.into_iter().collect();
+        if !self.has_cause && self.good > 0 {
+            draft.claim.advice =
+                Some("Look for what damages packets: timing, a FIFO, a cable or a switch.");
+        }
+    }
+
+    /// The packet from its BTH to its pad, wherever the ICRC search says that it ends.
+    pub fn packet<'a>(&self, frame: &Frame<'a>, roce: &Roce<'a>) -> Result<Packet<'a>, Malformed> {
+        match (self.bad > 0)
+            .then(|| self.search.mended_len(frame, roce))
+            .flatten()
+        {
+            Some(len) => roce.with_len(len + icrc::LEN).packet(),
+            None => roce.packet(),
+        }
+    }
+}
+
+/// Applies the frame checks. Returns the packet with the length that its sender likely meant.
+pub fn judge_frame<'a>(
+    frame: &Frame<'a>,
+    roce: &Roce<'a>,
+    observation: &Observation<'_>,
+    flow: &mut Flow,
+    judge: &mut Judge<'_>,
+) -> Roce<'a> {
+    let arrival = Arrival {
+        own_mac: observation.own_mac,
+        wire_len: observation.wire_len,
+    };
+    let is_receiver = observation.own_mac.is_some();
+    let mut meant = *roce;
+    for check in FRAME_CHECKS {
+        let Some(violation) = check(frame, roce, &arrival).violation() else {
+            continue;
+        };
+        match violation {
+            Violation::RoceV1 => note_v1(is_receiver, judge),
+            // Older NICs map an IPv4 group to another MAC, and that works between them.
+            Violation::MacWrong { .. } if !is_receiver => {}
+            Violation::IpChecksum { actual: 0, .. } if observation.outbound => {}
+            // It may have been captured before a NIC filled it in: then the peer takes it.
+            Violation::IpChecksum { actual: 0, .. } if !is_receiver => {
+                let key = judge.violation(violation, Vec::new);
+                if let Some(bth) = Bth::parse(roce.transport()) {
+                    flow.stream.presume(key, bth.psn);
+                }
+            }
+            _ => {
+                judge.violation(violation, || causes::of_violation(violation, None, 0));
+                if matches!(violation.rule(), Rule::LengthIp | Rule::LengthUdp) {
+                    meant = mend_length(frame, roce, &arrival);
+                }
+            }
+        }
+    }
+    meant
+}
+
+fn note_v1(is_receiver: bool, judge: &mut Judge<'_>) {
+    let severity = if is_receiver {
+        Severity::Error
+    } else {
+        Severity::Warning
+    };
+    judge.mention(Rule::GidRoceV1, None, || {
+        Claim::new(
+            Tally::Of("packet"),
+            "used RoCE v1, which a RoCE v2 queue pair never sees",
+        )
+        .severity(severity)
+    });
+}
+
+/// Of the lengths that UDP, IP and the frame give: one that the ICRC bears out, or one that fits.
+fn mend_length<'a>(frame: &Frame<'a>, roce: &Roce<'a>, arrival: &Arrival) -> Roce<'a> {
+    let room = arrival
+        .wire_len
+        .max(frame.bytes.len())
+        .saturating_sub(roce.offset);
+    let by_ip = roce.ip.map_or(0, |ip| {
+        (ip.offset + ip.total_len).saturating_sub(roce.offset)
+    });
+    let before_fcs = room.saturating_sub(4);
+    let candidates = [by_ip, roce.len, room, before_fcs].map(|len| roce.with_len(len));
+    let fitting = |each: &&Roce<'_>| (Bth::LEN + icrc::LEN..=room).contains(&each.len);
+    let verified = candidates
+        .iter()
+        .filter(fitting)
+        .find(|each| each.icrc() == Icrc::Good);
+    *verified
+        .or(candidates[..2].iter().find(fitting))
+        .unwrap_or(roce)
+}
+
+/// What is left to judge of a packet that a snap length cut after its BTH.
+pub fn bare_packet<'a>(roce: &Roce<'a>) -> Option<Packet<'a>> {
+    let bth = Bth::parse(roce.transport())?;
+    let overhead = bth.opcode.headers_len() + usize::from(bth.pad) + icrc::LEN;
+    Some(Packet {
+        headers: Headers::from(bth),
+        payload: &[],
+        payload_len: roce.len.checked_sub(overhead)?,
+    })
+}

@@ -1,0 +1,135 @@
+//! What a sender does that works with some peers, or that only silence shows to be wrong.
+
+use std::time::Duration;
+
+use etherparse::checksum::Sum16BitWords;
+
+use super::findings::{Claim, Tally};
+use super::judge::Judge;
+use super::marks::Field;
+use super::{FindingKey, Place, Reason};
+use crate::rules::{Cause, Rule, Severity, Violation};
+use crate::wire::{Frame, Gid, Ip, Mac, Operation, Packet, Roce, Transport, Udp};
+
+/// No requester goes so long without asking for an ACK.
+const MOST_UNASKED: (u64, Duration) = (1024, Duration::from_secs(1));
+
+#[derive(Debug, Default)]
+pub struct Habits {
+    /// The messages that ended without AckReq, from the first on.
+    unasked: Option<(Place, u64)>,
+    has_asked: bool,
+    warned: Option<FindingKey>,
+    /// The frames go to another MAC than the one that the peer was heard from.
+    odd_mac: Option<(Violation, Place)>,
+}
+
+impl Habits {
+    pub fn watch_request(&mut self, packet: &Packet<'_>, judge: &mut Judge<'_>) {
+        let (bth, operation) = (packet.headers.bth, packet.opcode().operation());
+        if !bth.mig_req
+            && bth.dest_qpn.is_ordinary()
+            && bth.opcode.transport() != Some(Transport::Ud)
+        {
+            let claim = || {
+                Claim::new(
+                    Tally::Of("request"),
+                    "had MigReq 0, where a ConnectX sends 1",
+                )
+            };
+            judge.mention(Rule::BthMigReq, Some(Field::FLAGS), claim);
+        }
+        if self.has_asked || bth.opcode.transport() != Some(Transport::Rc) {
+            return;
+        }
+        if bth.ack_req || operation.needs_own_response() {
+            self.has_asked = true;
+            self.unasked = None;
+            self.warned
+                .take()
+                .into_iter()
+                .for_each(|key| judge.findings.withdraw(key));
+        } else if bth.opcode.position().ends() && operation != Operation::Reserved {
+            let (first, count) = self.unasked.get_or_insert((judge.place, 0));
+            *count += 1;
+            if *count >= MOST_UNASKED.0 || judge.place.is_later_by(MOST_UNASKED.1, *first) {
+                self.warn_of_unasked(judge);
+            }
+        }
+    }
+
+    fn warn_of_unasked(&mut self, judge: &mut Judge<'_>) {
+        let Some((first, count)) = self.unasked else {
+            return;
+        };
+        let claim = || {
+            Claim::new(
+                Tally::Of("message"),
+                "ended without AckReq, and none with it",
+            )
+        };
+        if let Some((key, draft)) = judge
+            .back_at(first)
+            .blame(Rule::BthNoAckRequest, None, claim)
+        {
+            draft.count = count;
+            self.warned = Some(key);
+        }
+    }
+
+    /// Routers and bonds answer from other MACs than they take, so this alone proves nothing.
+    pub fn suspect_mac(&mut self, expected: Mac, actual: Mac, place: Place) {
+        self.odd_mac =
+            (expected != actual).then_some((Violation::MacWrong { expected, actual }, place));
+    }
+
+    pub fn settle(&mut self, was_answered: bool, judge: &mut Judge<'_>) {
+        if !was_answered {
+            self.warn_of_unasked(judge);
+        }
+        if let Some((violation, place)) = self.odd_mac.filter(|_| self.has_asked && !was_answered) {
+            let text = "the requests go to another MAC than the peer's, and none is answered";
+            let claim = || Claim::new(Tally::Uncounted, text).evidence(violation.evidence());
+            judge.back_at(place).blame(Rule::MacWrong, None, claim);
+        }
+        *self = Habits::default();
+    }
+}
+
+pub fn watch_envelope(frame: &Frame<'_>, roce: &Roce<'_>, judge: &mut Judge<'_>) {
+    let Some((ip, udp)) = roce.ip.zip(roce.udp) else {
+        return;
+    };
+    if !ip.dont_fragment {
+        let claim = || Claim::new(Tally::Of("packet"), "had the don't-fragment flag clear");
+        judge.mention(Rule::IpDfClear, Some(Field::IP_FLAGS), claim);
+    }
+    if udp.checksum != 0 {
+        judge.mention(Rule::UdpChecksum, Some(Field::Udp(6, 2)), || {
+            checksum_claim(frame, ip, udp)
+        });
+    }
+}
+
+fn checksum_claim(frame: &Frame<'_>, ip: Ip, udp: Udp) -> Claim {
+    let address = |address| match ip.v4 {
+        true => Gid::from(address).0[12..].to_vec(),
+        false => Gid::from(address).0.to_vec(),
+    };
+    let pseudo_header = Sum16BitWords::new()
+        .add_slice(&address(ip.source))
+        .add_slice(&address(ip.destination))
+        .add_2bytes([0, ip.protocol])
+        .add_2bytes(udp.len.to_be_bytes());
+    // With offload, the host leaves the sum of the pseudo-header for the NIC to complete.
+    if !pseudo_header.ones_complement().to_be() == udp.checksum {
+        let text = "had a UDP checksum that the sending host's NIC had yet to complete";
+        return Claim::new(Tally::Of("packet"), text).severity(Severity::Note);
+    }
+    let datagram = frame
+        .bytes
+        .get(udp.offset..udp.offset + usize::from(udp.len));
+    let is_wrong = datagram.is_some_and(|all| pseudo_header.add_slice(all).ones_complement() != 0);
+    Claim::new(Tally::Of("packet"), "had a UDP checksum, where NICs send 0")
+        .causes(is_wrong.then(|| Cause::UdpChecksumWrong.into()))
+}

@@ -1,0 +1,297 @@
+//! Applies the checks of `rules` to one packet, on state that carries on as if every fault were
+//! mended, so that all of them show in one pass.
+
+use super::flows::{Conditions, Flow};
+use super::judge::Judge;
+use super::marks::Field;
+use super::memory::Memory;
+use super::stream::Sent;
+use super::unknowns::Unknowns;
+use super::{Origin, Reason, causes};
+use crate::rules::delivery::DELIVERY_CHECKS;
+use crate::rules::request::{self, REQUEST_CHECKS};
+use crate::rules::{
+    Cause, Check, Evidence, Facts, OpenMessage, PacketCheck, ReadLoad, Receive, Rule, Violation,
+};
+use crate::wire::{DEFAULT_PKEY, Extension, Mtu, Opcode, Operation, Packet, Position, Transport};
+
+impl Flow {
+    /// Whether the packet would reach its queue pair.
+    pub fn judge_delivery(&mut self, packet: &Packet<'_>, judge: &mut Judge<'_>) {
+        if let (Some(stray), Some(qpn)) = (&self.stray, self.subject.qpn) {
+            let key = judge.violation(Violation::QpnUnknown { qpn }, || stray.causes.clone());
+            if let Some(draft) = key
+                .and_then(|key| judge.findings.get(key))
+                .filter(|d| d.count == 1)
+                && let Some(evidence) = &mut draft.claim.evidence
+            {
+                evidence.expected = stray.right_qpn.to_string();
+            }
+        }
+        let (terms, bth) = (&self.terms, packet.headers.bth);
+        let is_firm = terms.stated || terms.connection.pkey.is_some();
+        // Nothing could disprove a guess about a response's partition.
+        let may_guess = !bth.opcode.operation().is_response() || bth.pkey << 1 == 0;
+        let facts = Facts {
+            source: self.subject.path.source,
+            destination: self.subject.path.destination,
+            transport: self.transport,
+            state: terms.receiver().state,
+            local: terms.receiver().address,
+            peer: terms.sender().address,
+            pkey: (is_firm || may_guess).then(|| terms.connection.pkey.unwrap_or(DEFAULT_PKEY)),
+            qkey: terms.receiver().qkey,
+            ..Facts::default()
+        };
+        for violation in failures(&DELIVERY_CHECKS, packet, &facts) {
+            let key = judge.violation(violation, || causes::of_violation(violation, None, 0));
+            if violation.rule() == Rule::PkeyMismatch && !is_firm {
+                self.stream.presume(key, bth.psn);
+            }
+        }
+    }
+
+    /// Returns whether the request is one that was not seen before.
+    pub fn judge_request(
+        &mut self,
+        packet: &Packet<'_>,
+        sent: Sent,
+        memory: &mut Memory,
+        conditions: Conditions,
+        judge: &mut Judge<'_>,
+    ) -> bool {
+        self.habits.watch_request(packet, judge);
+        let is_sequenced = self.transport != Some(Transport::Ud);
+        let (stream, setting) = self.stream_in(conditions);
+        let admitted = is_sequenced.then(|| stream.admit(sent, setting, judge));
+        let is_new = admitted.is_none_or(|admitted| admitted.is_new());
+        let shown_mtu = self
+            .mtu_sent
+            .filter(|_| admitted.is_some_and(|a| !a.is_forgotten()));
+        let receiver = self.terms.receiver();
+        let mut facts = Facts {
+            mtu: self.terms.connection.mtu.or(shown_mtu),
+            access: receiver.access,
+            message: admitted.and_then(|admitted| admitted.open),
+            // Unanswered in a capture is not unanswered at the responder: only a depth of 0 is sure.
+            reads: receiver
+                .read_depth
+                .filter(|_| self.terms.stated)
+                .map(|depth| ReadLoad {
+                    unanswered: 0,
+                    depth,
+                }),
+            receive: self.receive_for(packet, is_new),
+            ..Facts::default()
+        };
+        let region = memory.look_up(packet, self, &mut facts);
+        if packet.opcode().operation() == Operation::Write && packet.opcode().position().starts() {
+            self.dma_len = packet.headers.reth.map(|reth| reth.len);
+        }
+        let mut meant = *packet;
+        if failures(&REQUEST_CHECKS, packet, &facts).next().is_some() {
+            self.mend_shape(&mut meant, &facts, judge);
+            self.judge_faulty(&meant, facts, memory, judge);
+        } else if let Some(region) = region {
+            self.judge_open_region(packet, region, judge);
+        }
+        self.note_unknowns(packet);
+        if let Some(admitted) = admitted {
+            let open = facts.message.unwrap_or_default().after(&meant);
+            let is_known = packet.opcode().operation() != Operation::Reserved;
+            self.stream
+                .record(admitted, is_known.then_some(open), conditions.depth, judge);
+        }
+        is_new
+    }
+
+    fn receive_for(&mut self, packet: &Packet<'_>, is_new: bool) -> Option<Receive> {
+        let receiver = self.terms.receiver();
+        let takes_one = is_new && packet.opcode().takes_receive();
+        self.receives_taken += u64::from(takes_one);
+        match receiver.receives {
+            Some(posted) if takes_one && self.receives_taken > posted => Some(Receive::NonePosted),
+            _ => Some(Receive::Posted {
+                len: receiver.receive_len,
+            }),
+        }
+    }
+
+    fn judge_faulty(
+        &mut self,
+        packet: &Packet<'_>,
+        mut facts: Facts,
+        memory: &Memory,
+        judge: &mut Judge<'_>,
+    ) {
+        let mut region = memory.region_of(packet, &self.terms);
+        for check in REQUEST_CHECKS {
+            let Some(violation) = check(packet, &facts).violation() else {
+                continue;
+            };
+            match violation {
+                Violation::RkeyUnknown { rkey } => {
+                    region = self.blame_key(packet, rkey, memory, judge);
+                    facts.key = region.map(super::memory::checkable);
+                }
+                Violation::OutOfRange { .. } | Violation::RegionAccess { .. } => {
+                    self.blame_access(violation, packet, region, judge);
+                }
+                _ => self.blame_shape(violation, packet, judge),
+            }
+        }
+        if let Some(region) = region {
+            self.judge_open_region(packet, region, judge);
+        }
+    }
+
+    pub(super) fn blame_shape(
+        &self,
+        violation: Violation,
+        packet: &Packet<'_>,
+        judge: &mut Judge<'_>,
+    ) {
+        let pad = packet.headers.bth.pad;
+        judge.violation(violation, || {
+            causes::of_violation(violation, self.dma_len, pad)
+        });
+    }
+
+    /// Blames the mistakes that break several rules at once, and undoes them in `packet`.
+    fn mend_shape(&self, packet: &mut Packet<'_>, facts: &Facts, judge: &mut Judge<'_>) {
+        self.mend_pad(packet, judge);
+        let opcode = packet.opcode();
+        if opcode.operation() != Operation::Write || fits_lengths(packet, facts) {
+            return;
+        }
+        let mut without_reth = *packet;
+        without_reth.payload_len = packet.payload_len.wrapping_sub(Extension::Reth.len());
+        let mut ended = *packet;
+        ended.headers.bth.opcode = match opcode.position().starts() {
+            true => Opcode::WRITE_ONLY,
+            false => Opcode::WRITE_LAST,
+        };
+        let remaining = facts
+            .message
+            .unwrap_or_default()
+            .remaining_at(&packet.headers);
+        let is_full = request::payload_fits_opcode(packet, facts)
+            .violation()
+            .is_none();
+
+        if !opcode.position().starts()
+            && packet.payload_len > Extension::Reth.len()
+            && fits_lengths(&without_reth, facts)
+            && (remaining.is_some() || !opcode.position().ends())
+        {
+            blame_opcode(
+                opcode,
+                "no RETH".to_owned(),
+                "16 bytes more",
+                Cause::OpcodeRethRepeated,
+                judge,
+            );
+            *packet = without_reth;
+        } else if !opcode.position().ends()
+            && remaining == Some(packet.payload_len as u32)
+            && !(is_full && opcode.position().starts())
+            && fits_lengths(&ended, facts)
+        {
+            let expected = format!("{}, as the DMA length is used up", ended.opcode());
+            blame_opcode(
+                opcode,
+                expected,
+                &opcode.to_string(),
+                Cause::OpcodeNoLast,
+                judge,
+            );
+            *packet = ended;
+        } else if opcode.position() == Position::Only
+            && let Some(violation) = request::payload_fits_dma_length(packet, facts).violation()
+        {
+            // The range that the sender meant is that of the payload.
+            self.blame_shape(violation, packet, judge);
+            let len = packet.payload_len as u32;
+            packet
+                .headers
+                .reth
+                .iter_mut()
+                .for_each(|reth| reth.len = len);
+        }
+    }
+
+    /// Takes all the bytes for payload, and the pad for missing.
+    pub(super) fn mend_pad(&self, packet: &mut Packet<'_>, judge: &mut Judge<'_>) {
+        if let Some(violation) = request::pad_right(packet, &Facts::default()).violation() {
+            self.blame_shape(violation, packet, judge);
+            packet.payload_len += usize::from(packet.headers.bth.pad);
+            packet.headers.bth.pad =
+                (packet.payload_len.next_multiple_of(4) - packet.payload_len) as u8;
+        }
+    }
+
+    fn note_unknowns(&mut self, packet: &Packet<'_>) {
+        let (terms, opcode) = (&self.terms, packet.opcode());
+        if self.seat.is_none() {
+            return;
+        }
+        let is_large = packet.payload_len > Mtu::Mtu256.bytes() as usize;
+        let is_guessed = matches!(terms.connection.origin, Origin::Inferred | Origin::Adopted);
+        let lacks = [
+            (Unknowns::NUMBERS, is_guessed),
+            (Unknowns::MTU, is_large && terms.connection.mtu.is_none()),
+            (
+                Unknowns::RECEIVES,
+                opcode.takes_receive() && terms.receiver().receives.is_none() && !terms.stated,
+            ),
+            (Unknowns::ANSWERS, self.transport == Some(Transport::Rc)),
+        ];
+        for (unknown, is_lacking) in lacks {
+            if is_lacking {
+                self.unknowns |= unknown;
+            }
+        }
+    }
+}
+
+fn failures<'a>(
+    checks: &'a [PacketCheck],
+    packet: &'a Packet<'a>,
+    facts: &'a Facts,
+) -> impl Iterator<Item = Violation> + 'a {
+    checks
+        .iter()
+        .filter_map(|check| check(packet, facts).violation())
+}
+
+fn fits_lengths(packet: &Packet<'_>, facts: &Facts) -> bool {
+    let checks = [
+        request::payload_fits_opcode,
+        request::payload_fits_dma_length,
+    ];
+    failures(&checks, packet, facts).next().is_none()
+}
+
+/// A mistake in the run of First, Middle and Last that shows as a wrong length.
+fn blame_opcode(
+    opcode: Opcode,
+    expected: String,
+    actual: &str,
+    cause: Cause,
+    judge: &mut Judge<'_>,
+) {
+    let open = OpenMessage::None;
+    let key = judge.violation(Violation::OpcodeSequence { open, opcode }, || {
+        vec![cause.into()]
+    });
+    if let Some(draft) = key
+        .and_then(|key| judge.findings.get(key))
+        .filter(|d| d.count == 1)
+    {
+        draft.claim.evidence = Some(Evidence {
+            subject: opcode.to_string(),
+            expected,
+            actual: actual.to_owned(),
+        });
+    }
+}

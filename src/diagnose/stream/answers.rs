@@ -1,0 +1,222 @@
+//! What an answer says of the requests, and whether it is the right answer.
+
+use super::history::{At, Sent, possible, psn_of};
+use super::losses::missed_by_capture;
+use super::{FAR, Setting, Stream};
+use crate::diagnose::findings::{Claim, Tally};
+use crate::diagnose::flows::FlowId;
+use crate::diagnose::judge::Judge;
+use crate::diagnose::{Place, Subject};
+use crate::rules::response::{self, Awaited};
+use crate::rules::{Cause, Check, Rule, Severity, Violation};
+use crate::wire::{Aeth, Mtu, Nak, Operation, Packet, Syndrome};
+
+#[derive(Debug, Default)]
+pub struct Answers {
+    pub count: u64,
+    /// The first answer, if it was for a PSN that had not been sent.
+    first_unasked: Option<(Violation, Place)>,
+    /// How many were for the very next PSN, and how many for one nowhere near.
+    one_beyond: u64,
+    astray: u64,
+    last: Place,
+    /// The PSN of the READ response that should come next, within a READ.
+    next_response: Option<At>,
+}
+
+impl Stream {
+    /// `judge` is for the requester's flow.
+    pub fn take_answer(
+        &mut self,
+        packet: &Packet<'_>,
+        setting: Setting<'_>,
+        judge: &mut Judge<'_>,
+    ) {
+        let at = self.at(packet.psn());
+        let aeth = packet.headers.aeth;
+        let syndrome = aeth.map(|aeth| aeth.syndrome);
+        let is_positive = syndrome.is_none_or(Syndrome::is_ack);
+        if aeth.is_none() && packet.opcode().operation() != Operation::ReadResponse {
+            return;
+        }
+        self.answers.count += 1;
+        self.answers.last = judge.place;
+        self.judge_restart(at, !is_positive, setting, judge);
+        if let Some(Aeth { msn, .. }) = aeth.filter(|_| is_positive) {
+            self.doubt_wrong_start(at, msn, setting.terms, judge);
+        }
+        let is_near = self.is_near(at, is_positive, setting, judge.place);
+        if is_near {
+            self.cover(at + At::from(is_positive), judge);
+        }
+        match syndrome {
+            Some(Syndrome::Nak(Nak::Sequence)) => self.take_sequence_nak(at, setting, judge),
+            Some(Syndrome::Nak(nak)) => self.take_fatal_nak(nak, at, setting, judge),
+            Some(Syndrome::Rnr(timer)) => self.take_rnr_nak(timer, at, judge),
+            _ if is_near => self.follow_read(packet, at, judge),
+            _ => {}
+        }
+    }
+
+    /// Keeps count of answers for PSNs that were not sent. One alone is the sniffer's doing.
+    fn is_near(&mut self, at: At, is_positive: bool, setting: Setting<'_>, place: Place) -> bool {
+        let Some(((_, next), oldest)) = self
+            .history
+            .next(setting.mtu)
+            .zip(self.history.sent.front())
+        else {
+            return true;
+        };
+        let floor = self
+            .numbering
+            .start
+            .map_or(oldest.at - FAR, |start| start - 1);
+        let is_near = (floor..next + FAR).contains(&at);
+        if is_positive && (at >= next || !is_near) {
+            self.answers.one_beyond += u64::from(at == next);
+            self.answers.astray += u64::from(!is_near);
+            if self.answers.count == 1 {
+                let (next, actual) = (psn_of(next), psn_of(at));
+                self.answers.first_unasked =
+                    Some((Violation::ResponseUnasked { next, actual }, place));
+            }
+        }
+        is_near
+    }
+
+    /// The responder has taken every request before `end`.
+    fn cover(&mut self, end: At, judge: &mut Judge<'_>) {
+        let in_flight = self.history.sent.len() - self.history.count_up_to(end - 1);
+        self.losses.window = self.losses.window.max(in_flight as u64);
+        self.acked = Some(self.acked.map_or(end, |acked| acked.max(end)));
+        self.losses.recover(end - 1, judge);
+        self.refusals.cover(end);
+        self.stalled.take_if(|(sent, _)| sent.at < end);
+        if self.numbering.fault().is_none() {
+            let taken = self
+                .presumed
+                .extract_if(.., |(_, psn)| psn.is_before(psn_of(end)));
+            taken.for_each(|(key, _)| judge.findings.disprove(key));
+        }
+    }
+
+    fn follow_read(&mut self, packet: &Packet<'_>, at: At, judge: &mut Judge<'_>) {
+        if packet.opcode().operation() != Operation::ReadResponse {
+            return;
+        }
+        let expected = self.answers.next_response;
+        if expected.is_some_and(|expected| at > expected) {
+            let text = "passed over a READ response that the wire or the capture lost";
+            judge.tally(Rule::ResponseMissing, 0, 1, || {
+                Claim::new(Tally::Of("response"), text)
+            });
+        }
+        self.answers.next_response = (!packet.opcode().position().ends()).then_some(at + 1);
+    }
+
+    /// Whether a response fits the request that has its PSN.
+    pub fn check_response(
+        &mut self,
+        packet: &Packet<'_>,
+        setting: Setting<'_>,
+        judge: &mut Judge<'_>,
+    ) -> Check {
+        let at = self.at(packet.psn());
+        let is_moot = self.has_rival || packet.opcode().operation() == Operation::Acknowledge;
+        let Some(index) = self.history.owner(at, setting.mtu).filter(|_| !is_moot) else {
+            return Check::Unknown;
+        };
+        if self.numbering.fault().is_none() {
+            self.find_overlap(index, setting, judge);
+        }
+        let request = &self.history.sent[index];
+        let is_surely_its = at < request.end(setting.mtu).0;
+        let is_cut = request.is_read() && request.target.is_none();
+        if self.numbering.fault().is_some()
+            || request.fault.is_some()
+            || request.reshaped
+            || is_cut
+            || !is_surely_its
+        {
+            return Check::Unknown;
+        }
+        let mtu = setting.terms.connection.mtu.or(setting.mtu);
+        let checks = possible(mtu)
+            .map(|mtu| response::answers_request(packet, &awaited(request, packet, mtu)));
+        checks
+            .reduce(|kept, check| {
+                if check == Check::Pass || kept != Check::Pass {
+                    check
+                } else {
+                    kept
+                }
+            })
+            .unwrap_or(Check::Unknown)
+    }
+
+    pub(super) fn settle_answers(&mut self, setting: Setting<'_>, judge: &mut Judge<'_>) {
+        let Some((_, next)) = self.history.next(setting.mtu) else {
+            return;
+        };
+        if self.has_rival
+            || self.numbering.fault().is_some()
+            || self.blame_unasked(next, setting, judge)
+        {
+            return;
+        }
+        if let Some(beyond) = self
+            .acked
+            .map(|acked| acked - next)
+            .filter(|beyond| *beyond > 0)
+        {
+            missed_by_capture(beyond as u64, &mut judge.back_at(self.answers.last));
+        }
+    }
+
+    /// Only if every answer was for a PSN that had not been sent.
+    fn blame_unasked(&self, next: At, setting: Setting<'_>, judge: &mut Judge<'_>) -> bool {
+        let answers = &self.answers;
+        let is_off_by_one =
+            answers.one_beyond == answers.count && answers.count > 2 && self.acked > Some(next);
+        let is_astray = answers.astray == answers.count && answers.count > 1;
+        let Some((violation, place)) = answers
+            .first_unasked
+            .filter(|_| (is_off_by_one || is_astray) && !setting.lossy)
+        else {
+            return false;
+        };
+        let text = format!(
+            "all {} answers are for PSNs that had not been sent",
+            answers.count
+        );
+        let claim = Claim::new(Tally::Uncounted, text).evidence(violation.evidence());
+        let claim = claim.causes(is_off_by_one.then(|| Cause::ResponseNextPsn.into()));
+        let claim = match is_astray || self.numbering.start.is_some() {
+            true => claim,
+            false => claim
+                .severity(Severity::Warning)
+                .remark("or else the sniffer stores each ACK before its request"),
+        };
+        let mut judge = judge.back_at(place);
+        judge.subject = Subject {
+            path: judge.subject.path.reversed(),
+            qpn: setting.terms.sender().qpn,
+        };
+        judge.blame(Rule::ResponseUnasked, None, || claim);
+        true
+    }
+}
+
+fn awaited(request: &Sent, response: &Packet<'_>, mtu: Mtu) -> Awaited {
+    // It may be the retry of a tail, whose answer need not open with First.
+    let may_be_tail =
+        request.is_read() && !request.original && !response.opcode().position().starts();
+    let skipped = u32::from(may_be_tail);
+    let len = request.target.map_or(0, |target| target.len);
+    Awaited {
+        operation: request.opcode.operation(),
+        first_psn: request.psn() - skipped,
+        len: len.saturating_add(skipped * mtu.bytes()),
+        mtu: Some(mtu),
+    }
+}

@@ -1,0 +1,214 @@
+//! The newest requests of a flow, ordered by PSN, and how another request relates to them.
+//!
+//! Judging by PSN and not by place in the file makes a sniffer's loss and reordering harmless.
+
+use std::collections::VecDeque;
+use std::hash::BuildHasher;
+
+use rustc_hash::FxBuildHasher;
+
+use crate::diagnose::FindingKey;
+use crate::rules::OpenMessage;
+use crate::wire::{Mtu, Opcode, Operation, Packet, Psn, Reth};
+
+/// A PSN that goes on counting where the real one wraps.
+pub type At = i64;
+
+pub fn psn_of(at: At) -> Psn {
+    Psn::new(at as u32)
+}
+
+/// The count nearest to `centre` that has this PSN.
+pub fn unwrap(psn: Psn, centre: At) -> At {
+    match psn.since(psn_of(centre)) {
+        ahead if ahead < Psn::WINDOW => centre + At::from(ahead),
+        _ => centre - At::from(psn_of(centre).since(psn)),
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Sent {
+    pub at: At,
+    pub opcode: Opcode,
+    pub payload_len: u32,
+    pub target: Option<Reth>,
+    /// Of the start of the payload, where that is at hand and can be trusted.
+    pub digest: Option<u32>,
+    pub ip_id: u16,
+    pub frame: u64,
+    /// What is open after it.
+    pub open: Option<OpenMessage>,
+    /// Its first error.
+    pub fault: Option<FindingKey>,
+    /// How often it was sent.
+    pub copies: u8,
+    /// How many READs and atomics were unanswered when it was sent.
+    pub unanswered: u8,
+    /// Its newest transmission was captured twice already.
+    pub mirrored: bool,
+    /// It is surely a request as first sent, and not the retry of a READ's tail.
+    pub original: bool,
+    /// A READ that was asked for again in shorter pieces.
+    pub reshaped: bool,
+}
+
+impl Sent {
+    const DIGESTED: usize = 32;
+
+    pub fn of(packet: &Packet<'_>, is_sound: bool, ip_id: u16, frame: u64) -> Sent {
+        let start = packet.payload.get(..packet.payload_len.min(Self::DIGESTED));
+        let digest = |bytes| FxBuildHasher.hash_one((bytes, packet.headers.immediate)) as u32;
+        Sent {
+            at: packet.psn().value().into(),
+            opcode: packet.opcode(),
+            payload_len: packet.payload_len as u32,
+            target: packet.headers.target(),
+            digest: start.filter(|_| is_sound).map(digest),
+            ip_id,
+            frame,
+            open: None,
+            fault: None,
+            copies: 1,
+            unanswered: 0,
+            mirrored: false,
+            original: false,
+            reshaped: false,
+        }
+    }
+
+    pub fn psn(&self) -> Psn {
+        psn_of(self.at)
+    }
+
+    pub fn is_read(&self) -> bool {
+        self.opcode.operation() == Operation::Read
+    }
+
+    /// The least and the most that the next request's PSN can be.
+    pub fn end(&self, mtu: Option<Mtu>) -> (At, At) {
+        let packets = |len, otherwise| At::from(mtu.unwrap_or(otherwise).packets(len));
+        let (least, most) = match self.target {
+            _ if !self.is_read() => (1, 1),
+            Some(read) => (
+                packets(read.len, Mtu::Mtu4096),
+                packets(read.len, Mtu::Mtu256),
+            ),
+            None => (1, Psn::WINDOW.into()),
+        };
+        (self.at + least, self.at + most)
+    }
+
+    fn may_end_at(&self, at: At, mtu: Option<Mtu>) -> bool {
+        let is_cut = self.is_read() && self.target.is_none();
+        is_cut || possible(mtu).any(|mtu| self.end(Some(mtu)).0 == at)
+    }
+
+    /// Whether `retry` asks again for this READ, or for a part of it.
+    pub fn is_asked_again_by(&self, retry: &Sent, mtu: Option<Mtu>) -> bool {
+        let (Some(read), Some(part)) = (self.target, retry.target) else {
+            return self.is_read() && retry.is_read() && self.at == retry.at;
+        };
+        let skipped = (retry.at - self.at) as u64;
+        let lines_up = |mtu: Mtu| {
+            let offset = skipped.saturating_mul(mtu.bytes().into());
+            let inside = offset.saturating_add(part.len.into()) <= read.len.into();
+            part.va == read.va.wrapping_add(offset) && (inside || skipped == 0)
+        };
+        self.is_read() && retry.is_read() && read.rkey == part.rkey && possible(mtu).any(lines_up)
+    }
+
+    /// The payload is left out: a program may change it between two transmissions.
+    pub fn has_headers_of(&self, other: &Sent) -> bool {
+        (self.opcode, self.payload_len) == (other.opcode, other.payload_len)
+            && crate::diagnose::connection::compatible(self.target, other.target)
+    }
+}
+
+/// The path MTU, or all of them if it is not known.
+pub fn possible(mtu: Option<Mtu>) -> impl Iterator<Item = Mtu> {
+    let all = Mtu::ALL.into_iter();
+    all.filter(move |each| mtu.is_none_or(|known| known == *each))
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Relation {
+    /// It follows the newest.
+    Next,
+    /// The PSNs from this one up to it were not seen.
+    Ahead(At),
+    /// It was not seen before, though later ones were. It belongs at this index.
+    Late(usize),
+    /// The request at this index, or a part of it, is sent again.
+    Repeat(usize),
+    /// It has a PSN of the request at this index, and is another request.
+    Clash(usize),
+    /// Older than all that is remembered.
+    Forgotten,
+}
+
+#[derive(Debug, Default)]
+pub struct History {
+    pub sent: VecDeque<Sent>,
+    has_forgotten: bool,
+}
+
+impl History {
+    /// How many requests have PSNs up to `at`.
+    pub fn count_up_to(&self, at: At) -> usize {
+        match self.sent.back() {
+            Some(newest) if newest.at <= at => self.sent.len(),
+            _ => self.sent.partition_point(|sent| sent.at <= at),
+        }
+    }
+
+    /// The index of the request that has, or may have, this PSN.
+    pub fn owner(&self, at: At, mtu: Option<Mtu>) -> Option<usize> {
+        let index = self.count_up_to(at).checked_sub(1)?;
+        (at < self.sent[index].end(mtu).1).then_some(index)
+    }
+
+    pub fn next(&self, mtu: Option<Mtu>) -> Option<(At, At)> {
+        self.sent.back().map(|newest| newest.end(mtu))
+    }
+
+    pub fn relate(&self, new: &Sent, mtu: Option<Mtu>) -> Relation {
+        let count = self.count_up_to(new.at);
+        let Some(index) = count.checked_sub(1) else {
+            return match self.has_forgotten {
+                true => Relation::Forgotten,
+                false => Relation::Late(0),
+            };
+        };
+        let before = &self.sent[index];
+        let (least, most) = before.end(mtu);
+        if new.at < most && before.is_asked_again_by(new, mtu)
+            || new.at == before.at && before.has_headers_of(new)
+        {
+            Relation::Repeat(index)
+        } else if new.at < least {
+            Relation::Clash(index)
+        } else if count < self.sent.len() {
+            Relation::Late(count)
+        } else if new.at == least || before.may_end_at(new.at, mtu) {
+            Relation::Next
+        } else {
+            Relation::Ahead(most.min(new.at - 1))
+        }
+    }
+
+    /// The request that surely ends right before `at`.
+    pub fn predecessor(&self, at: At, mtu: Option<Mtu>) -> Option<&Sent> {
+        let before = &self.sent[self.count_up_to(at - 1).checked_sub(1)?];
+        (before.end(mtu) == (at, at)).then_some(before)
+    }
+
+    pub fn insert(&mut self, index: usize, sent: Sent, depth: usize) {
+        self.sent.insert(index, sent);
+        if self.sent.len() >= depth {
+            self.has_forgotten = true;
+            self.sent.drain(..=self.sent.len() - depth);
+            // The depth falls as flows are added.
+            self.sent.shrink_to(depth);
+        }
+    }
+}

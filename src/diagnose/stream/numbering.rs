@@ -1,0 +1,406 @@
+//! A sender's mistakes with PSNs: a wrong first one, and one PSN for two requests.
+
+use std::time::Duration;
+
+use super::history::{At, Relation, Sent, psn_of, unwrap};
+use super::{FAR, Setting, Stream};
+use crate::diagnose::connection::compatible;
+use crate::diagnose::findings::{Claim, Tally};
+use crate::diagnose::judge::Judge;
+use crate::diagnose::terms::Terms;
+use crate::diagnose::{FindingKey, Origin, Place, Reason, causes};
+use crate::rules::{Cause, Evidence, Rule, Violation};
+use crate::wire::{Psn, Transport};
+
+/// One request that is acknowledged so often, and still sent again, is no retransmission.
+const STANDSTILL_ACKS: u8 = 4;
+/// Adaptive retransmission is faster than this.
+const STANDSTILL_PACE: Duration = Duration::from_millis(1);
+
+#[derive(Debug, Default)]
+pub struct Numbering {
+    /// Where the sender began, if no request can have come before it.
+    pub start: Option<At>,
+    /// The agreed first PSN, if the stream was held against it.
+    pub agreed: Option<At>,
+    pub is_restarted: bool,
+    /// The PSN that was next when the stream was restarted, until an answer comes.
+    pub before_restart: Option<Psn>,
+    wrong_start: Option<WrongStart>,
+    reuse: Option<FindingKey>,
+    reused_in_message: bool,
+    reused_across_messages: bool,
+    has_advanced: bool,
+    /// The one request so far, if it looks as if the PSN stood still.
+    standstill: Option<(Place, Option<FindingKey>)>,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct WrongStart {
+    key: FindingKey,
+    violation: Violation,
+    is_behind: bool,
+    /// Of the newest ACK among the wrong PSNs.
+    msn: Option<u32>,
+}
+
+impl Numbering {
+    /// The finding that makes the PSNs, and so the answers to them, meaningless.
+    pub fn fault(&self) -> Option<FindingKey> {
+        self.wrong_start.map(|wrong| wrong.key).or(self.reuse)
+    }
+
+    /// The sender gives one PSN to packet after packet.
+    pub fn is_stuck(&self) -> bool {
+        self.reused_in_message || self.reused_across_messages && !self.has_advanced
+    }
+
+    pub fn is_mended_by(&self, psn: Psn) -> bool {
+        self.wrong_start.is_some() && self.agreed.map(psn_of) == Some(psn)
+    }
+
+    pub fn advance(&mut self, judge: &mut Judge<'_>) {
+        if std::mem::replace(&mut self.has_advanced, true) {
+            return;
+        }
+        if let Some((_, Some(key))) = self.standstill.take()
+            && self.reuse.is_none()
+        {
+            judge.findings.withdraw(key);
+        }
+        self.name_pattern(judge);
+    }
+
+    /// Which it is shows only as the flow goes on.
+    fn name_pattern(&self, judge: &mut Judge<'_>) {
+        let pattern = match self.reused_across_messages && !self.has_advanced {
+            true => Some(Cause::PsnNeverAdvances),
+            false => self.reused_in_message.then_some(Cause::PsnPerMessage),
+        };
+        if let Some(draft) = self.reuse.and_then(|key| judge.findings.get(key)) {
+            let causes = &mut draft.claim.causes;
+            if pattern.is_none_or(|pattern| causes.iter().all(|known| known.cause != pattern)) {
+                causes.retain(|r| {
+                    ![Cause::PsnNeverAdvances, Cause::PsnPerMessage].contains(&r.cause)
+                });
+                causes.extend(pattern.map(Reason::from));
+            }
+        }
+    }
+}
+
+impl Stream {
+    /// Holds the first request against the agreed PSN.
+    pub(super) fn begin(
+        &mut self,
+        at: At,
+        setting: Setting<'_>,
+        judge: &mut Judge<'_>,
+    ) -> Relation {
+        self.first = Some(at);
+        let (terms, actual) = (setting.terms, psn_of(at));
+        // UC takes any PSN at the start of a message.
+        let is_free =
+            self.numbering.is_restarted || terms.connection.transport == Some(Transport::Uc);
+        let Some(expected) = terms
+            .sender()
+            .first_psn
+            .filter(|psn| !is_free || *psn == actual)
+        else {
+            return Relation::Next;
+        };
+        let agreed = unwrap(expected, at);
+        self.numbering.agreed = Some(agreed);
+        self.numbering.start = Some(agreed);
+        if at == agreed {
+            return Relation::Next;
+        }
+        let (is_behind, causes) = (at < agreed, causes::first_psn(actual, expected, terms));
+        if !is_behind && causes.is_empty() || !judge.is_reliable() {
+            self.numbering.start = self.numbering.start.filter(|_| !is_behind);
+            return if is_behind {
+                Relation::Next
+            } else {
+                Relation::Ahead(agreed)
+            };
+        }
+        let violation = match is_behind {
+            true => Violation::PsnDuplicate { expected, actual },
+            false => Violation::PsnAhead { expected, actual },
+        };
+        self.numbering.start = None;
+        self.numbering.wrong_start = judge.error(violation, || causes).map(|key| WrongStart {
+            key,
+            violation,
+            is_behind,
+            msn: None,
+        });
+        Relation::Next
+    }
+
+    /// Counts the requests that a wrong start spoils, until the sender finds the agreed PSN.
+    pub(super) fn follow_wrong_start(&mut self, psn: Psn, judge: &mut Judge<'_>) {
+        let Some((wrong, agreed)) = self.numbering.wrong_start.zip(self.numbering.agreed) else {
+            return;
+        };
+        let at = self.at(psn);
+        let has_walked_there = self
+            .history
+            .next(None)
+            .is_some_and(|(least, most)| (least..=most).contains(&at));
+        if at == agreed && !has_walked_there {
+            *self = Stream::default();
+        } else if !wrong.is_behind || at < agreed {
+            judge.error(wrong.violation, Vec::new);
+        }
+    }
+
+    /// An ACK may show that the responder does execute what seemed to start wrongly.
+    pub(super) fn doubt_wrong_start(
+        &mut self,
+        at: At,
+        msn: u32,
+        terms: &Terms,
+        judge: &mut Judge<'_>,
+    ) {
+        let (Some(wrong), Some(agreed), Some(first)) = (
+            &mut self.numbering.wrong_start,
+            self.numbering.agreed,
+            self.first,
+        ) else {
+            return;
+        };
+        if at < first || at > first + FAR * 16 || wrong.is_behind && at >= agreed - 1 {
+            return;
+        }
+        // Some responders answer a duplicate with its own PSN, but none counts it.
+        let has_counted = wrong.msn.replace(msn).is_some_and(|before| before != msn);
+        if !wrong.is_behind || has_counted || msn > 0 && !terms.stated {
+            judge.findings.withdraw(wrong.key);
+            self.numbering.wrong_start = None;
+            self.numbering.agreed = None;
+        }
+    }
+
+    /// Whether a clash is better explained by a sender that was started again.
+    pub(super) fn is_rerun(
+        &self,
+        sent: &Sent,
+        index: usize,
+        after_pause: bool,
+        terms: &Terms,
+    ) -> bool {
+        let earlier = &self.history.sent[index];
+        let is_pattern = self.numbering.reuse.is_some() || earlier.at != sent.at;
+        if is_pattern || is_within_message(earlier, sent) && index + 1 == self.history.sent.len() {
+            return false;
+        }
+        let from_start = [Some(sent.at), self.rewound_to].contains(&self.first);
+        let is_inferred = terms.connection.origin == Origin::Inferred;
+        self.refusals.has_failed()
+            || self.numbering.has_advanced && (from_start || after_pause && !terms.stated)
+            || after_pause && is_inferred
+    }
+
+    /// Judges a request that is not the next, and returns how it is to be remembered.
+    pub(super) fn judge_reuse(
+        &mut self,
+        sent: &mut Sent,
+        relation: Relation,
+        setting: Setting<'_>,
+        judge: &mut Judge<'_>,
+    ) -> Relation {
+        if let Some((next, _)) = self.history.next(setting.mtu)
+            && next - sent.at == 1 << 16
+            && sent.at & 0xffff == 0
+            && !matches!(relation, Relation::Repeat(_))
+        {
+            let (expected, actual) = (psn_of(next), sent.psn());
+            let violation = Violation::PsnDuplicate { expected, actual };
+            self.numbering.reuse = judge.error(violation, || vec![Cause::PsnTruncated.into()]);
+            self.history = Default::default();
+            return Relation::Next;
+        }
+        let index = match relation {
+            Relation::Clash(index) => index,
+            Relation::Repeat(index) if self.is_new_after_all(sent, index, judge.place) => index,
+            _ => return relation,
+        };
+        let earlier = self.history.sent[index];
+        // The responder dropped the earlier one, so its PSN was still free.
+        let replaces_faulty = earlier.at == sent.at
+            && judge.leading.is_none()
+            && earlier.fault.is_some_and(|key| {
+                Some(key) != self.numbering.fault() && judge.findings.is_silent_drop(key)
+            });
+        if !replaces_faulty {
+            self.blame_reuse(
+                sent,
+                &earlier,
+                index + 1 == self.history.sent.len(),
+                setting,
+                judge,
+            );
+        }
+        Relation::Clash(index)
+    }
+
+    /// Equal headers are a retransmission, unless the PSN is known or seen to stand still.
+    fn is_new_after_all(&self, sent: &Sent, index: usize, place: Place) -> bool {
+        let earlier = &self.history.sent[index];
+        let has_other_data = !compatible(earlier.digest, sent.digest);
+        let is_newest = index + 1 == self.history.sent.len() && earlier.at == sent.at;
+        let is_in_step = self.numbering.is_stuck() && !self.is_mirrored(sent, earlier, place);
+        let is_middle = !sent.opcode.position().starts() && !sent.opcode.position().ends();
+        is_newest
+            && (has_other_data && !self.numbering.has_advanced
+                || is_in_step && (is_middle || !self.numbering.has_advanced))
+    }
+
+    fn blame_reuse(
+        &mut self,
+        sent: &Sent,
+        earlier: &Sent,
+        is_newest: bool,
+        setting: Setting<'_>,
+        judge: &mut Judge<'_>,
+    ) {
+        let expected = self.next_psn(setting.mtu).unwrap_or_default();
+        let actual = sent.psn();
+        let causes = || causes::read_psns(earlier, sent);
+        let violation = Violation::PsnDuplicate { expected, actual };
+        let is_first = self.numbering.reuse.is_none();
+        self.numbering.reuse = judge.error(violation, causes);
+        if is_first
+            && let Some(draft) = self.numbering.reuse.and_then(|key| judge.findings.get(key))
+        {
+            let (opcode, frame) = (earlier.opcode, earlier.frame);
+            let remark =
+                format!("PSN {actual} belongs to another request, the {opcode} of frame {frame}");
+            draft.claim.remarks.push(remark);
+        }
+        if is_newest && earlier.at == sent.at {
+            let is_within = is_within_message(earlier, sent);
+            self.numbering.reused_in_message |= is_within;
+            self.numbering.reused_across_messages |= !is_within;
+            self.numbering.name_pattern(judge);
+        }
+    }
+
+    /// The response to a READ shows, by its path MTU, that the next request came too early.
+    pub(super) fn find_overlap(
+        &mut self,
+        index: usize,
+        setting: Setting<'_>,
+        judge: &mut Judge<'_>,
+    ) {
+        let (read, Some(next)) = (self.history.sent[index], self.history.sent.get(index + 1))
+        else {
+            return;
+        };
+        let end = read.end(setting.mtu).0;
+        if next.at >= end || read.is_asked_again_by(next, setting.mtu) || read.reshaped {
+            return;
+        }
+        let (expected, actual) = (psn_of(end), next.psn());
+        let place = Place {
+            frame: next.frame,
+            ..Place::default()
+        };
+        let violation = Violation::PsnDuplicate { expected, actual };
+        let causes = || causes::read_psns(&read, next);
+        self.numbering.reuse = judge.back_at(place).error(violation, causes);
+    }
+
+    /// The same request again and again, although each copy is acknowledged.
+    pub(super) fn suspect_standstill(
+        &mut self,
+        earlier: &Sent,
+        setting: Setting<'_>,
+        judge: &mut Judge<'_>,
+    ) {
+        let is_acked = self.acked.is_some_and(|acked| acked > earlier.at);
+        let enough = u64::from(STANDSTILL_ACKS) - 1;
+        if self.numbering.has_advanced
+            || self.has_rival
+            || setting.lossy
+            || earlier.is_read()
+            || !is_acked
+            || earlier.copies < STANDSTILL_ACKS
+            || self.answers.count < enough
+        {
+            return;
+        }
+        let is_paced = judge.place.is_later_by(STANDSTILL_PACE, self.last);
+        let known = self.numbering.standstill.and_then(|(_, key)| key);
+        let key = known.or_else(|| is_paced.then(|| self.blame_standstill(judge)).flatten());
+        self.numbering.standstill = Some((judge.place, key));
+    }
+
+    pub(super) fn settle_standstill(&mut self, judge: &mut Judge<'_>) {
+        if let Some((place, None)) = self.numbering.standstill {
+            self.blame_standstill(&mut judge.back_at(place));
+        }
+    }
+
+    fn blame_standstill(&self, judge: &mut Judge<'_>) -> Option<FindingKey> {
+        let actual = psn_of(self.first?);
+        let violation = Violation::PsnDuplicate {
+            expected: actual + 1,
+            actual,
+        };
+        let key = judge.error(violation, || vec![Cause::PsnNeverAdvances.into()])?;
+        let claim = &mut judge.findings.get(key)?.claim;
+        claim.tally = Tally::Uncounted;
+        claim.text =
+            "one request is sent again and again, although it is acknowledged each time".into();
+        claim.possible = true;
+        claim
+            .remarks
+            .push("or else the sender does not get the ACKs, or does not accept them".to_owned());
+        Some(key)
+    }
+
+    /// After a restart, the first answer shows whether the responder began anew too.
+    pub(super) fn judge_restart(
+        &mut self,
+        at: At,
+        is_nak: bool,
+        setting: Setting<'_>,
+        judge: &mut Judge<'_>,
+    ) {
+        let (Some(expected), Some(first), Some((_, next))) = (
+            self.numbering.before_restart.take(),
+            self.history.sent.front(),
+            self.history.next(setting.mtu),
+        ) else {
+            return;
+        };
+        let is_where_it_was = psn_of(at + At::from(!is_nak)) == expected;
+        if !is_where_it_was || (first.at..next).contains(&at) || self.has_rival {
+            return;
+        }
+        let (actual, frame) = (first.psn(), first.frame);
+        let violation = match actual.is_before(expected) {
+            true => Violation::PsnDuplicate { expected, actual },
+            false => Violation::PsnAhead { expected, actual },
+        };
+        let answer = judge.place;
+        let mut judge = judge.back_at(Place {
+            frame,
+            ..Place::default()
+        });
+        self.numbering.reuse = judge.error(violation, || vec![Cause::PsnRestarted.into()]);
+        if let Some(draft) = self.numbering.reuse.and_then(|key| judge.findings.get(key)) {
+            draft.claim.tally = Tally::Uncounted;
+            draft.claim.text = "from here on the requests are not executed".into();
+            let remark =
+                format!("the answer at {answer} shows that the responder still expects {expected}");
+            draft.claim.remarks.push(remark);
+        }
+    }
+}
+
+fn is_within_message(earlier: &Sent, sent: &Sent) -> bool {
+    !earlier.opcode.position().ends() && !sent.opcode.position().starts()
+}

@@ -1,0 +1,44 @@
+//! What one flow is held against: its connection, as the sender sees it.
+
+use super::{Connection, End, Origin, Region};
+use crate::wire::cm::MANAGEMENT_QKEY;
+use crate::wire::{Psn, Transport};
+
+#[derive(Clone, Debug, Default)]
+pub struct Terms {
+    /// The sender is the first end.
+    pub connection: Connection,
+    /// No answer of the peer can disprove these numbers.
+    pub stated: bool,
+    /// The receiver is a queue pair that the user declared.
+    pub to_declared: bool,
+    /// Of the other open connections between the two hosts.
+    pub sibling_regions: Vec<Region>,
+    /// Of earlier connections between the two hosts.
+    pub stale_regions: Vec<Region>,
+    pub stale_psns: Vec<Psn>,
+}
+
+impl Terms {
+    /// Those of queue pair 1.
+    pub fn management() -> Terms {
+        let mut terms = Terms::default();
+        terms.connection.transport = Some(Transport::Ud);
+        terms.connection.ends[1].qkey = Some(MANAGEMENT_QKEY);
+        terms
+    }
+
+    pub fn sender(&self) -> &End {
+        &self.connection.ends[0]
+    }
+
+    pub fn receiver(&self) -> &End {
+        &self.connection.ends[1]
+    }
+
+    /// Whether both sides were heard in an exchange, so that answers would have been seen too.
+    pub fn shows_both_directions(&self) -> bool {
+        matches!(self.connection.origin, Origin::Handshake(_) | Origin::Cm)
+            && self.connection.ends.iter().all(|end| end.qpn.is_some())
+    }
+}

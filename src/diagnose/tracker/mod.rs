@@ -1,0 +1,248 @@
+//! Keeps flows and connections in step: which belongs to which, and when each ends.
+
+mod pairing;
+mod placement;
+mod traffic;
+
+use rustc_hash::FxHashSet;
+
+pub use traffic::Arrived;
+
+use super::connection::compatible;
+use super::findings::{Findings, Limit};
+use super::flows::{Conditions, FlowId, Flows, MAX_FLOWS};
+use super::judge::Judge;
+use super::memory::Memory;
+use super::registry::Registry;
+use super::unknowns::Lacking;
+use super::{Connection, ConnectionId, Origin, Path, Place, Seat, Subject};
+use crate::connect::spec::Declared;
+
+#[derive(Debug)]
+pub struct Tracker {
+    pub flows: Flows,
+    pub registry: Registry,
+    memory: Memory,
+    /// The senders that have shown that they can compute an ICRC.
+    able: FxHashSet<Path>,
+    /// How many connections have been announced.
+    epoch: u64,
+    pub last_gap: Option<u64>,
+    /// Of the flows that are over.
+    lacking: Lacking,
+}
+
+impl Tracker {
+    pub fn new(declared: &Declared) -> Tracker {
+        let mut registry = Registry::default();
+        for qp in &declared.qps {
+            registry.add(qp.into(), true);
+        }
+        Tracker {
+            flows: Flows::default(),
+            registry,
+            memory: Memory::new(declared),
+            able: FxHashSet::default(),
+            epoch: 0,
+            last_gap: None,
+            lacking: Lacking::default(),
+        }
+    }
+
+    pub fn conditions(&self) -> Conditions {
+        Conditions {
+            last_gap: self.last_gap,
+            depth: self.flows.depth(),
+        }
+    }
+
+    pub fn is_able(&self, path: Path) -> bool {
+        self.able.contains(&path)
+    }
+
+    /// The flow has its first good ICRC. What corrupt packets before it seemed to hold is forgotten.
+    pub fn note_able(&mut self, id: FlowId, judge: &mut Judge<'_>) {
+        if self.able.len() < MAX_FLOWS {
+            self.able.insert(judge.subject.path);
+        }
+        if let Some(flow) = self
+            .flows
+            .get_mut(id)
+            .filter(|flow| flow.integrity.corruption().is_some())
+        {
+            flow.refresh(true, judge.findings);
+            flow.stream = Default::default();
+            flow.transport = flow.terms.connection.transport;
+        }
+    }
+
+    pub fn flow_of(&mut self, judge: &mut Judge<'_>) -> FlowId {
+        self.flows.find(&judge.subject).unwrap_or_else(|| {
+            if self.flows.len() >= MAX_FLOWS {
+                self.retire_quietest(judge);
+            }
+            self.flows.open(judge.subject, judge.place)
+        })
+    }
+
+    fn retire_quietest(&mut self, judge: &mut Judge<'_>) {
+        let mut flows: Vec<_> = self
+            .flows
+            .iter()
+            .map(|flow| (flow.last.frame, flow.id))
+            .collect();
+        flows.sort_unstable_by_key(|(frame, _)| *frame);
+        for (_, id) in flows.into_iter().take(MAX_FLOWS / 4) {
+            self.retire(id, judge);
+        }
+        judge.findings.reach(Limit::Flows, judge.place);
+    }
+
+    /// Judges what the flow left open, and takes it out of its connection.
+    fn unseat(&mut self, id: FlowId, judge: &mut Judge<'_>) {
+        let conditions = self.conditions();
+        let Some(flow) = self.flows.get_mut(id) else {
+            return;
+        };
+        let next_psn = flow.stream.next_psn(flow.mtu());
+        self.lacking.add(
+            std::mem::take(&mut flow.unknowns),
+            flow.stream.was_answered(),
+        );
+        flow.settle(conditions, judge);
+        (flow.stray, flow.partner, flow.transport) = (None, None, None);
+        (flow.mtu_sent, flow.mtu_answered, flow.receives_taken) = (None, None, 0);
+        let Some((seat, entry)) = flow
+            .seat
+            .take()
+            .and_then(|seat| Some((seat, self.registry.get_mut(seat.connection)?)))
+        else {
+            return;
+        };
+        entry.strays.retain(|stray| *stray != id);
+        if entry.flows[seat.end].take_if(|own| *own == id).is_some() {
+            entry.shown.next_psn[seat.end] = next_psn;
+        }
+    }
+
+    fn retire(&mut self, id: FlowId, judge: &mut Judge<'_>) {
+        self.unseat(id, judge);
+        if let Some(mut flow) = self.flows.remove(id) {
+            flow.refresh(self.is_able(flow.subject.path), judge.findings);
+        }
+    }
+
+    pub fn retire_all_of(&mut self, id: ConnectionId, judge: &mut Judge<'_>) {
+        let flows = self.registry.get(id).map(|entry| entry.all_flows());
+        for flow in flows.unwrap_or_default() {
+            self.retire(flow, judge);
+        }
+    }
+
+    fn register(
+        &mut self,
+        connection: Connection,
+        stated: bool,
+        judge: &mut Judge<'_>,
+    ) -> ConnectionId {
+        if self.registry.make_room() {
+            judge.findings.reach(Limit::Connections, judge.place);
+        }
+        self.registry.add(connection, stated)
+    }
+
+    pub fn learn(
+        &mut self,
+        connection: Connection,
+        stated: bool,
+        judge: &mut Judge<'_>,
+    ) -> ConnectionId {
+        self.make_way(None, &connection, judge);
+        self.epoch += 1;
+        self.register(connection, stated, judge)
+    }
+
+    pub fn amend(&mut self, id: ConnectionId, connection: Connection, judge: &mut Judge<'_>) {
+        self.make_way(Some(id), &connection, judge);
+        self.registry.replace(id, connection);
+        self.renew_terms(id);
+    }
+
+    /// Ends whatever else has the queue pairs of a new connection.
+    fn make_way(
+        &mut self,
+        own: Option<ConnectionId>,
+        connection: &Connection,
+        judge: &mut Judge<'_>,
+    ) {
+        for (receiver, sender) in
+            [(0, 1), (1, 0)].map(|(a, b)| (&connection.ends[a], &connection.ends[b]))
+        {
+            let Some((address, qpn)) = receiver.address.zip(receiver.qpn) else {
+                continue;
+            };
+            let holders = self.registry.with_qpn(qpn).filter(|(seat, entry)| {
+                let end = &entry.connection.ends[seat.end];
+                Some(seat.connection) != own
+                    && end.address == Some(address)
+                    && entry.connection.origin != Origin::Declared
+            });
+            // A datagram queue pair serves many peers at once.
+            let is_shared = connection.transport == Some(crate::wire::Transport::Ud);
+            let holders: Vec<_> = holders
+                .filter(|_| !is_shared)
+                .map(|(seat, _)| seat.connection)
+                .collect();
+            for id in holders {
+                self.retire_all_of(id, judge);
+                self.registry.supersede(id);
+                self.close(id, judge);
+            }
+            let path = Path {
+                source: sender.address,
+                destination: Some(address),
+            };
+            let subject = Subject {
+                path,
+                qpn: Some(qpn),
+            };
+            let flow = self.flows.find(&subject).and_then(|id| self.flows.get(id));
+            if let Some(flow) =
+                flow.filter(|flow| own.is_none() || flow.seat.map(|seat| seat.connection) != own)
+            {
+                self.retire(flow.id, judge);
+            }
+        }
+    }
+
+    pub fn close(&mut self, id: ConnectionId, judge: &mut Judge<'_>) {
+        if let Some(forgotten) = self.registry.close(id, judge.place.frame) {
+            self.retire_all_of(forgotten, judge);
+            self.registry.remove(forgotten);
+        }
+    }
+
+    pub fn settle_all(&mut self, judge: &mut Judge<'_>) {
+        let mut flows: Vec<_> = self
+            .flows
+            .iter()
+            .map(|flow| (flow.first.frame, flow.id))
+            .collect();
+        flows.sort_unstable_by_key(|(frame, _)| *frame);
+        for (_, id) in flows {
+            self.retire(id, judge);
+        }
+    }
+
+    /// Brings the findings up to date, and says what could not be checked.
+    pub fn refresh(&mut self, findings: &mut Findings) -> Lacking {
+        let mut lacking = self.lacking;
+        for flow in self.flows.iter_mut() {
+            lacking.add(flow.unknowns, flow.stream.was_answered());
+            if !flow.findings.is_empty() {
+                flow.refresh(self.able.contains(&flow.subject.path), findings);
+            }
+        }
+        lacking
+    }
+}
