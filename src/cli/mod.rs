@@ -1,11 +1,13 @@
 //! One file per command: arguments and wiring only.
 
+mod check;
 mod declared;
 mod decode;
 mod demo;
 mod exit;
 mod explain;
 mod input;
+mod policy;
 mod responder;
 
 use std::process::ExitCode;
@@ -18,6 +20,8 @@ pub use responder::softroce_responder;
 enum Command {
     /// Watch the responder take good and bad packets, with no root and no set-up
     Demo,
+    /// Name every mistake in a capture or a dump, with its cause
+    Check(check::Args),
     /// Show one packet: its fields, its ICRC step by step, and the corrected frame
     Decode(decode::Args),
     /// Say what an identifier, a completion status, a counter or an error message means
@@ -28,6 +32,7 @@ enum Command {
 pub fn softroce() -> ExitCode {
     exit::run(|command: Command| match command {
         Command::Demo => demo::run(),
+        Command::Check(args) => check::run(args),
         Command::Decode(args) => decode::run(&args),
         Command::Explain(args) => explain::run(&args),
     })

@@ -3,4 +3,5 @@
 pub mod decode;
 pub mod explain;
 
+pub mod findings;
 pub mod live;

@@ -1,0 +1,88 @@
+//! `softroce check`: every mistake in a capture, in one pass.
+
+use std::path::PathBuf;
+
+use super::declared::DeclaredArgs;
+use super::exit::{Outcome, print};
+use super::input::{InputArgs, input_name};
+use super::policy::{PolicyArgs, exit_for};
+use crate::capture::{self, Direction, Reader, Record};
+use crate::diagnose::{Analyser, Annotation, Observation, Options, Place, counted};
+use crate::report::findings::{Input, json, terminal};
+use crate::wire::ROCE_PORT;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// A capture or a text dump, or - for standard input
+    file: PathBuf,
+
+    /// Print one JSON document
+    #[arg(long)]
+    json: bool,
+
+    /// The UDP destination port that counts as RoCE v2
+    #[arg(long, value_name = "PORT", default_value_t = ROCE_PORT, value_parser = clap::value_parser!(u16).range(1..))]
+    udp_port: u16,
+
+    #[command(flatten)]
+    declared: DeclaredArgs,
+
+    #[command(flatten)]
+    policy: PolicyArgs,
+
+    #[command(flatten)]
+    input: InputArgs,
+}
+
+pub fn run(args: Args) -> Outcome {
+    let policy = args.policy.policy();
+    let mut analyser = Analyser::new(Options {
+        declared: args.declared.load()?,
+        udp_port: args.udp_port,
+    });
+    let name = input_name(&args.file);
+    let unreadable = |error: capture::Error| terminal::escaped(&format!("{name}: {error}"));
+    let mut reader = args.input.open(&args.file).map_err(unreadable)?;
+    while let Some(record) = reader.next_record().map_err(unreadable)? {
+        observe(&mut analyser, &record);
+    }
+    let (report, input) = (analyser.finish(), input_of(reader, name));
+    print(|out| match args.json {
+        true => json::write(out, &json::Document::new(&report, &input, &policy)),
+        false => terminal::write_report(out, &report, &input, &policy),
+    })?;
+    Ok(exit_for(&report, &policy))
+}
+
+/// `None` for a record that only marks a place.
+pub fn observe<'a>(analyser: &'a mut Analyser, record: &Record<'_>) -> Option<Annotation<'a>> {
+    if record.dropped_before > 0 {
+        analyser.gap();
+    }
+    let observation = Observation {
+        place: Place {
+            frame: record.number,
+            line: record.line,
+            time: record.time,
+        },
+        wire_len: record.original_len,
+        offset: record.offset,
+        outbound: record.direction == Some(Direction::Outbound),
+        ..Observation::new(record.number, record.start, record.bytes)
+    };
+    (!record.is_gap()).then(|| analyser.observe(&observation))
+}
+
+/// Takes the reader, so that its progress bar is gone before anything is printed.
+pub fn input_of(reader: Reader<'_>, name: String) -> Input {
+    let mut notes = reader.notes();
+    if reader.dropped() > 0 {
+        let dropped = counted(reader.dropped(), "packet");
+        notes.push(format!("the capturing side says that it lost {dropped}"));
+    }
+    Input {
+        name,
+        guesses: reader.guesses().to_vec(),
+        notes,
+    }
+}

@@ -1,0 +1,248 @@
+//! A report as a compiler would print it: the first fault first, repeats folded, what to change.
+
+use std::io::{self, Write};
+
+use anstyle::{AnsiColor, Style};
+use rustc_hash::FxHashMap;
+
+use super::{Input, Policy};
+use crate::diagnose::{Finding, Report, counted};
+use crate::rules::{Rule, Severity};
+
+const BOLD: Style = Style::new().bold();
+/// So many flows with the same finding are shown one by one.
+const MAX_ALIKE: usize = 3;
+const MAX_KINDS_OF_TRAFFIC: usize = 8;
+
+/// Text from outside, made unable to move the cursor, recolour or reorder a line.
+pub fn escaped(text: &str) -> String {
+    let is_bidi = |c: char| matches!(c, '\u{200e}' | '\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let mut safe = String::with_capacity(text.len());
+    for c in text.chars() {
+        match c.is_control() || is_bidi(c) {
+            true => safe.extend(c.escape_default()),
+            false => safe.push(c),
+        }
+    }
+    safe
+}
+
+fn style(severity: Severity) -> Style {
+    let colour = match severity {
+        Severity::Error => AnsiColor::Red,
+        Severity::Warning => AnsiColor::Yellow,
+        Severity::Note => AnsiColor::Cyan,
+    };
+    colour.on_default().bold()
+}
+
+pub fn write_report(
+    out: &mut dyn Write,
+    report: &Report,
+    input: &Input,
+    policy: &Policy,
+) -> io::Result<()> {
+    let opening = [
+        ("guessed: ", &input.guesses),
+        ("input: ", &input.notes),
+        ("learned ", &report.learned),
+    ];
+    for (label, sentences) in opening {
+        write_each(out, label, sentences)?;
+    }
+    if opening.iter().any(|(_, sentences)| !sentences.is_empty()) {
+        writeln!(out)?;
+    }
+    write_findings(out, &report.findings, policy)?;
+    write_each(out, "not checked: ", &report.unchecked)?;
+    for id in policy.missing(report) {
+        let red = style(Severity::Error);
+        writeln!(out, "{red}missing{red:#}: {id} was expected and not found")?;
+    }
+    writeln!(out, "{BOLD}{}{BOLD:#}", summary(report, policy))
+}
+
+fn write_each(out: &mut dyn Write, label: &str, sentences: &[String]) -> io::Result<()> {
+    sentences
+        .iter()
+        .try_for_each(|sentence| writeln!(out, "{label}{}", escaped(sentence)))
+}
+
+/// Each is followed by an empty line. Many flows with the same finding are folded.
+pub fn write_findings(
+    out: &mut dyn Write,
+    findings: &[Finding],
+    policy: &Policy,
+) -> io::Result<()> {
+    let kind = |f: &Finding| {
+        (
+            f.severity,
+            f.rule,
+            f.causes.iter().map(|r| r.cause).collect::<Vec<_>>(),
+        )
+    };
+    let mut alike = FxHashMap::<_, (usize, usize)>::default();
+    for finding in findings {
+        alike.entry(kind(finding)).or_default().0 += 1;
+    }
+    for finding in findings {
+        let (total, shown) = alike.entry(kind(finding)).or_default();
+        *shown += 1;
+        if *shown > MAX_ALIKE {
+            continue;
+        }
+        write_finding(out, finding, policy)?;
+        if *shown == MAX_ALIKE && *total > MAX_ALIKE {
+            let more = counted((*total - MAX_ALIKE) as u64, "more flow");
+            writeln!(out, "  and the same in {more}; --json lists them")?;
+        }
+        writeln!(out)?;
+    }
+    Ok(())
+}
+
+pub fn write_finding(out: &mut dyn Write, finding: &Finding, policy: &Policy) -> io::Result<()> {
+    let (colour, severity, rule) = (style(finding.severity), finding.severity, finding.rule);
+    let allowed = if policy.excuses(finding) {
+        " (allowed)"
+    } else {
+        ""
+    };
+    let behind = if finding.behind.is_some() {
+        "once that is fixed, "
+    } else {
+        ""
+    };
+    let headline = escaped(&finding.headline);
+    let place = first_place(finding);
+    writeln!(
+        out,
+        "{colour}{severity}[{rule}]{colour:#}{allowed}: {BOLD}{behind}{headline}{BOLD:#}; {place}"
+    )?;
+    body(finding)
+        .iter()
+        .try_for_each(|line| writeln!(out, "  {}", escaped(line)))
+}
+
+fn first_place(finding: &Finding) -> String {
+    let first = if finding.count > 1 { "first " } else { "" };
+    let bytes = match finding
+        .excerpt
+        .as_ref()
+        .and_then(|excerpt| excerpt.marked_in_frame())
+    {
+        Some((first, last)) if first == last => format!(", byte {first}"),
+        Some((first, last)) => format!(", bytes {first}-{last}"),
+        None => String::new(),
+    };
+    format!("{first}at {}{bytes}", finding.first)
+}
+
+fn body(finding: &Finding) -> Vec<String> {
+    let mut lines: Vec<_> = Some(finding.subject.to_string())
+        .filter(|s| !s.is_empty())
+        .into_iter()
+        .collect();
+    match &finding.evidence {
+        Some(icrc) if finding.rule == Rule::IcrcMismatch => {
+            lines.push(format!("on the wire  {}", icrc.actual));
+            lines.push(format!("correct      {}", icrc.expected));
+        }
+        Some(e) => lines.push(format!(
+            "{}: expected {}, got {}",
+            e.subject, e.expected, e.actual
+        )),
+        None => {}
+    }
+    let label = if finding.possible {
+        "possible cause"
+    } else {
+        "cause"
+    };
+    for reason in &finding.causes {
+        let (detail, cause) = (&reason.detail, reason.cause);
+        lines.push(format!(
+            "{label}: {detail} ({cause}). {}",
+            cause.entry().fix
+        ));
+    }
+    lines.extend(finding.remarks.iter().cloned());
+    lines.extend(finding.refused.map(|refused| refused.to_string()));
+    for follow_on in &finding.follow_ons {
+        let (headline, rule, first) = (&follow_on.headline, follow_on.rule, follow_on.first);
+        lines.push(format!("{headline} ({rule}), from {first}"));
+    }
+    if finding.causes.is_empty() && finding.severity != Severity::Note {
+        lines.push(format!("fix: {}", finding.advice));
+    }
+    lines
+}
+
+pub fn summary(report: &Report, policy: &Policy) -> String {
+    let packets = report.packets;
+    let seen = match packets.roce {
+        0 if packets.frames == 0 => "no packets at all".to_owned(),
+        0 => {
+            let kinds = &report.other_traffic;
+            let more = if kinds.len() > MAX_KINDS_OF_TRAFFIC {
+                ", and more"
+            } else {
+                ""
+            };
+            let kinds = kinds[..kinds.len().min(MAX_KINDS_OF_TRAFFIC)].join(", ");
+            format!(
+                "no RoCE packet in {} ({kinds}{more})",
+                counted(packets.frames, "frame")
+            )
+        }
+        roce => {
+            let icrcs = [
+                (packets.icrc_good, "good"),
+                (packets.icrc_bad, "bad"),
+                (packets.icrc_unchecked, "unchecked"),
+            ];
+            let icrcs = icrcs.into_iter().filter(|(count, _)| *count > 0);
+            let icrcs: Vec<_> = icrcs
+                .map(|(count, kind)| format!("{count} {kind}"))
+                .collect();
+            format!(
+                "{} (ICRC: {})",
+                counted(roce, "RoCE packet"),
+                icrcs.join(", ")
+            )
+        }
+    };
+    let count = |severity: Severity| match report.count(severity) {
+        0 if severity == Severity::Error => Some("no errors".to_owned()),
+        0 => None,
+        count => Some(counted(count as u64, &severity.to_string())),
+    };
+    let mut counts: Vec<_> = [Severity::Error, Severity::Warning, Severity::Note]
+        .into_iter()
+        .filter_map(count)
+        .collect();
+    match report
+        .findings
+        .iter()
+        .filter(|finding| policy.excuses(finding))
+        .count()
+    {
+        0 if packets.roce == 0 && report.findings.is_empty() => return seen,
+        0 => {}
+        allowed => counts.push(format!("{allowed} of them allowed")),
+    }
+    format!("{seen}: {}", counts.join(", "))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn outside_text_cannot_steer_the_terminal() {
+        assert_eq!(
+            escaped("a\x1b[2J\r\n\u{9b}\u{202e}é"),
+            r"a\u{1b}[2J\r\n\u{9b}\u{202e}é"
+        );
+    }
+}
