@@ -1,6 +1,6 @@
 //! One end: an engine, the program that posts to it, and its link.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::net::IpAddr;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -17,10 +17,20 @@ use crate::rules::framing::{self, Arrival};
 use crate::rules::{Access, QpState};
 use crate::transport::memory::{Dense, Memory};
 use crate::transport::*;
-use crate::wire::{Frame, Mtu, Psn, Qpn, ROCE_PORT, RnrTimer, Start, Syndrome, Transport};
+use crate::wire::{
+    Frame, Mtu, Operation, Packet, Psn, Qpn, ROCE_PORT, RnrTimer, Start, Syndrome, Transport,
+};
 
 const QPNS: [Qpn; 2] = [Qpn::new(0x11), Qpn::new(0x22)];
 const TIME_PER_FRAME: Duration = Duration::from_micros(1);
+
+/// What the wire saw of one request PSN.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Attempts {
+    pub count: u64,
+    /// How many mishaps the network had had before the first.
+    pub earlier_mishaps: u64,
+}
 
 #[derive(Debug)]
 pub struct Host {
@@ -39,6 +49,7 @@ pub struct Host {
     pub short_of_receives: bool,
     pub sends_done: Vec<Completion>,
     pub receives_done: Vec<Completion>,
+    pub attempts: HashMap<Psn, Attempts>,
     pub rnr_naks: u32,
     pub failed_at: Option<Duration>,
     burst: usize,
@@ -128,6 +139,7 @@ impl Host {
             short_of_receives: receive_pause > 0,
             sends_done: Vec::new(),
             receives_done: Vec::new(),
+            attempts: HashMap::new(),
             rnr_naks: 0,
             failed_at: None,
             burst: pick(rng, &[1, 4, 64]),
@@ -219,6 +231,7 @@ impl Host {
             let packets = Tray::collect(&mut self.engine, now, self.burst);
             self.link_free = now + TIME_PER_FRAME * packets.len() as u32;
             for (route, packet) in packets {
+                self.count_attempt(&packet, network.mishaps);
                 network.carry(now, 1 - self.index, &route, &packet);
             }
         }
@@ -230,6 +243,18 @@ impl Host {
         }
         if self.status().state == QpState::Error {
             self.failed_at.get_or_insert(now);
+        }
+    }
+
+    fn count_attempt(&mut self, packet: &[u8], earlier_mishaps: u64) {
+        let packet = Packet::parse(packet).unwrap();
+        let operation = packet.opcode().operation();
+        if !operation.is_response() && operation != Operation::Cnp {
+            let first = Attempts {
+                count: 0,
+                earlier_mishaps,
+            };
+            self.attempts.entry(packet.psn()).or_insert(first).count += 1;
         }
     }
 

@@ -1,7 +1,7 @@
 //! Holds what happened in one direction against its plan.
 
 use super::host::Host;
-use crate::rules::Status;
+use crate::rules::{Status, Violation};
 use crate::transport::{Action, Completion, QpAttributes, ReceiveSource};
 
 /// Returns how the direction ended: with the first status that says why.
@@ -151,8 +151,15 @@ fn is_deserved(failure: &Completion, requester: &Host, responder: &Host, mishaps
             // A peer that we made fail has said so, unless the network was in the way.
             let went_silent =
                 peer_failed_first && (mishaps > 0 || reasons(responder).next().is_some());
+            let Some(Violation::RetriesSpent { psn, .. }) = failure.violation else {
+                return false;
+            };
+            let attempts = requester.attempts.get(&psn).copied().unwrap_or_default();
             // One mishap can cost a timeout, and then a NAK or an answer that skips a response.
-            went_silent || 2 * mishaps > retry_count.into()
+            // The first of them may have struck before this PSN was first sent as a request.
+            let (retries, since) = (u64::from(retry_count), mishaps - attempts.earlier_mishaps);
+            let was_unlucky = 2 * mishaps > retries && 2 * (since + 1) > retries;
+            2 * attempts.count >= retries && (went_silent || was_unlucky)
         }
         Status::RnrRetryExceeded => {
             responder.short_of_receives && rnr_retry < 7 && requester.rnr_naks > rnr_retry.into()
