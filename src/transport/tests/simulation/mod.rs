@@ -19,7 +19,7 @@ use network::Network;
 use crate::rules::Status;
 use crate::wire::Mtu;
 
-const USUAL_SEEDS: Range<u64> = 0..400;
+const USUAL_SEEDS: Range<u64> = 0..600;
 /// Far more than the longest run that ends.
 const MOST_STEPS: u32 = 1_000_000;
 
