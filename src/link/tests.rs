@@ -152,7 +152,7 @@ fn the_own_stack_serves_the_kernel_over_a_tap() {
             .open("/dev/net/tun")
             .is_err()
         {
-            return skip("TAP", "cannot open /dev/net/tun");
+            return skip("cannot open /dev/net/tun");
         }
         let mac = own_mac(own_addresses()[0]);
         let mut tap = TapLink::open("tap0", mac).unwrap();

@@ -285,7 +285,7 @@ fn the_sender_learns_why_a_frame_did_not_go() {
             .args(queue.split(' '))
             .output();
         if !tc.is_ok_and(|output| output.status.success()) {
-            return skip("a full queue", "there is no tc, or no tbf");
+            return skip("there is no tc, or no tbf");
         }
         let batch = batch_of((0..20).map(numbered));
         assert!(near.send(&batch).unwrap() < 20);

@@ -1,0 +1,29 @@
+//! What the tests of every layer share.
+
+pub mod namespace;
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+/// The same numbers in every run.
+pub fn seeded() -> fastrand::Rng {
+    fastrand::Rng::with_seed(4791)
+}
+
+/// Says that the running test did nothing, past the harness's capture of output.
+pub fn skip(reason: &str) {
+    let test = std::thread::current().name().unwrap_or("a test").to_owned();
+    let line = format!("skipped {test}: {reason}\n");
+    std::io::stderr().write_all(line.as_bytes()).unwrap();
+}
+
+/// A file of the public material that may lie beside the repository.
+pub fn shared(name: &str) -> Option<PathBuf> {
+    let path = Path::new(env!("CARGO_MANIFEST_DIR"))
+        .join("../shared")
+        .join(name);
+    if !path.exists() {
+        skip(&format!("../shared/{name} is not there"));
+    }
+    path.exists().then_some(path)
+}
