@@ -11,6 +11,8 @@ use crate::device::responder::journal::{Event, Notice};
 use crate::device::responder::{Rate, Totals};
 use crate::device::target::{Identity, News, QpPlan, RegionPlan, Setup};
 use crate::diagnose::{Finding, Report};
+use crate::report::findings::Policy;
+use crate::report::findings::json::JsonFinding;
 use crate::transport::{Outcome, Reply};
 
 const VERSION: u32 = 1;
@@ -171,9 +173,7 @@ impl JsonLines {
 }
 
 fn finding_json(finding: &Finding) -> Value {
-    let causes: Vec<_> = finding.causes.iter().map(|reason| reason.cause).collect();
-    json!({ "severity": finding.severity, "rule": finding.rule, "causes": causes, "count": finding.count,
-        "first_frame": finding.first.frame, "message": finding.message(), "fix": finding.fix() })
+    json!(JsonFinding::new(finding, &Policy::default()))
 }
 
 fn rate(rate: Rate) -> Value {

@@ -5,13 +5,15 @@ use std::fmt::Display;
 use std::io::Write;
 use std::time::{Duration, Instant};
 
-use anstyle::{AnsiColor, Style};
+use anstyle::Style;
 
 use super::outputs::Sink;
 use super::{Arrived, summary, wording};
 use crate::device::responder::Totals;
 use crate::device::responder::journal::Notice;
 use crate::diagnose::{Finding, Report, counted};
+use crate::report::findings::Policy;
+use crate::report::findings::terminal::{escaped, style, write_finding};
 use crate::rules::{Rule, Severity};
 use crate::transport::Outcome;
 
@@ -44,14 +46,6 @@ pub struct Terminal {
 impl std::fmt::Debug for Terminal {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.debug_struct("Terminal").finish_non_exhaustive()
-    }
-}
-
-fn style_of(severity: Severity) -> Style {
-    match severity {
-        Severity::Error => AnsiColor::Red.on_default().bold(),
-        Severity::Warning => AnsiColor::Yellow.on_default().bold(),
-        Severity::Note => Style::new().bold(),
     }
 }
 
@@ -103,7 +97,7 @@ impl Terminal {
             Some(packet) => packet.headers.to_string(),
             None => format!("a frame of {} bytes", arrived.frame.bytes.len()),
         };
-        let style = rule.map_or(Style::new(), |rule| style_of(rule.entry().severity));
+        let style = rule.map_or(Style::new(), |rule| style(rule.entry().severity));
         self.line(format_args!(
             "#{}{source} {what}: {style}{}{style:#}",
             arrived.number,
@@ -122,7 +116,7 @@ impl Terminal {
             return;
         }
         let (style, rule) = (
-            style_of(notice.severity),
+            style(notice.severity),
             notice
                 .rule
                 .map(|rule| format!("[{rule}]"))
@@ -130,7 +124,8 @@ impl Terminal {
         );
         self.line(format_args!(
             "{style}{}{rule}{style:#}: {}",
-            notice.severity, notice.message
+            notice.severity,
+            escaped(&notice.message)
         ));
         if let Some(fix) = &notice.fix {
             self.line(format_args!("  fix: {}", fix.replace('\n', "\n    ")));
@@ -140,12 +135,7 @@ impl Terminal {
     /// Notes are left to the summary: the packets' own lines have said as much.
     pub(super) fn finding(&mut self, finding: &Finding) {
         if finding.severity > Severity::Note {
-            self.line(format_args!(
-                "{}[{}]: {}",
-                finding.severity,
-                finding.rule,
-                finding.message()
-            ));
+            write_finding(&mut self.out, finding, &Policy::default()).ok();
         }
     }
 
