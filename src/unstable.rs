@@ -1,3 +1,18 @@
 //! What the project's own programs, tools and benchmarks need. It may change in any release.
 
 pub use crate::cli::{softroce, softroce_responder};
+
+pub mod link {
+    pub use crate::link::{Batch, Link, PacketLink, PacketOptions, Received};
+}
+
+pub mod wire {
+    pub use crate::wire::{
+        Aeth, Credits, Envelope, Frame, Headers, Mac, Nak, Opcode, Psn, Qpn, ROCE_PORT, Reth,
+        Start, Syndrome,
+    };
+}
+
+pub mod capture {
+    pub use crate::capture::{PcapWriter, Record};
+}

@@ -13,6 +13,8 @@ mod numbers;
 mod roles;
 mod sessions;
 mod tally;
+#[cfg(test)]
+mod tests;
 
 use std::time::Duration;
 

@@ -1,0 +1,9 @@
+//! `softroce-responder` and `softroce demo`, run as a user runs them.
+
+mod bench;
+mod handshakes;
+mod link;
+mod scripts;
+#[allow(dead_code, reason = "the library's own tests use the rest")]
+#[path = "../../src/testing/mod.rs"]
+mod testing;
