@@ -16,3 +16,8 @@ pub mod wire {
 pub mod capture {
     pub use crate::capture::{PcapWriter, Record};
 }
+
+/// The device of a program that `softroce run` has started.
+pub mod launch {
+    pub use crate::device::launch::{explains, interface, open_device};
+}

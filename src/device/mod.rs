@@ -9,3 +9,5 @@ pub mod responder;
 
 pub mod shadow;
 pub mod verbs;
+
+pub mod launch;
