@@ -2,6 +2,10 @@
 //!
 //! [`Reader`] recognises its input by content and streams [`Record`]s; [`Writer`] and
 //! [`PcapWriter`] store them.
+//!
+//! The pcap and pcapng code is our own because it must deliver the packet at which a file is cut
+//! off, name the byte of a fault, and number frames as Wireshark does. `pcap-file` yields only
+//! whole records.
 
 mod error;
 mod link_layer;

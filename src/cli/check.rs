@@ -5,10 +5,11 @@ use std::path::PathBuf;
 use super::declared::DeclaredArgs;
 use super::exit::{Outcome, print};
 use super::input::{InputArgs, input_name};
+use super::output::Outputs;
 use super::policy::{PolicyArgs, exit_for};
 use crate::capture::{self, Direction, Reader, Record};
 use crate::diagnose::{Analyser, Annotation, Observation, Options, Place, counted};
-use crate::report::findings::{Input, json, terminal};
+use crate::report::findings::{Input, cases, json, terminal};
 use crate::wire::ROCE_PORT;
 
 #[derive(Debug, clap::Args)]
@@ -19,6 +20,10 @@ pub struct Args {
     /// Print one JSON document
     #[arg(long)]
     json: bool,
+
+    /// Also write the findings as JUnit XML
+    #[arg(long, value_name = "FILE")]
+    junit: Option<PathBuf>,
 
     /// The UDP destination port that counts as RoCE v2
     #[arg(long, value_name = "PORT", default_value_t = ROCE_PORT, value_parser = clap::value_parser!(u16).range(1..))]
@@ -40,6 +45,8 @@ pub fn run(args: Args) -> Outcome {
         declared: args.declared.load()?,
         udp_port: args.udp_port,
     });
+    let mut outputs = Outputs::default().sparing(&args.file);
+    let junit = outputs.open("--junit", args.junit.as_deref())?;
     let name = input_name(&args.file);
     let unreadable = |error: capture::Error| terminal::escaped(&format!("{name}: {error}"));
     let mut reader = args.input.open(&args.file).map_err(unreadable)?;
@@ -51,6 +58,9 @@ pub fn run(args: Args) -> Outcome {
         true => json::write(out, &json::Document::new(&report, &input, &policy)),
         false => terminal::write_report(out, &report, &input, &policy),
     })?;
+    if let Some(file) = junit {
+        file.write(|out| cases::suite("check", &report, &input, &policy).write(out))?;
+    }
     Ok(exit_for(&report, &policy))
 }
 

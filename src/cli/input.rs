@@ -122,7 +122,7 @@ pub fn input_name(path: &Path) -> String {
     }
 }
 
-fn is_standard_input(path: &Path) -> bool {
+pub fn is_standard_input(path: &Path) -> bool {
     path.as_os_str() == "-"
 }
 

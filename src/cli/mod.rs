@@ -7,6 +7,7 @@ mod demo;
 mod exit;
 mod explain;
 mod input;
+mod output;
 mod policy;
 mod responder;
 

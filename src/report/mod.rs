@@ -4,4 +4,5 @@ pub mod decode;
 pub mod explain;
 
 pub mod findings;
+pub mod junit;
 pub mod live;

@@ -1,5 +1,6 @@
-//! An analyser's report for the terminal and as JSON, and whether it passes.
+//! An analyser's report for the terminal, as JSON and as JUnit cases, and whether it passes.
 
+pub mod cases;
 pub mod json;
 mod policy;
 pub mod terminal;

@@ -19,7 +19,8 @@ pub fn escaped(text: &str) -> String {
     let is_bidi = |c: char| matches!(c, '\u{200e}' | '\u{200f}' | '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
-        match c.is_control() || is_bidi(c) {
+        // XML has no way to hold the last two.
+        match c.is_control() || is_bidi(c) || matches!(c, '\u{fffe}' | '\u{ffff}') {
             true => safe.extend(c.escape_default()),
             false => safe.push(c),
         }
@@ -42,15 +43,9 @@ pub fn write_report(
     input: &Input,
     policy: &Policy,
 ) -> io::Result<()> {
-    let opening = [
-        ("guessed: ", &input.guesses),
-        ("input: ", &input.notes),
-        ("learned ", &report.learned),
-    ];
-    for (label, sentences) in opening {
-        write_each(out, label, sentences)?;
-    }
-    if opening.iter().any(|(_, sentences)| !sentences.is_empty()) {
+    let opening = opening(report, input);
+    write_each(out, "", &opening)?;
+    if !opening.is_empty() {
         writeln!(out)?;
     }
     write_findings(out, &report.findings, policy)?;
@@ -60,6 +55,21 @@ pub fn write_report(
         writeln!(out, "{red}missing{red:#}: {id} was expected and not found")?;
     }
     writeln!(out, "{BOLD}{}{BOLD:#}", summary(report, policy))
+}
+
+/// What was guessed, noted and learned, before the findings.
+pub fn opening(report: &Report, input: &Input) -> Vec<String> {
+    let parts = [
+        ("guessed: ", &input.guesses),
+        ("input: ", &input.notes),
+        ("learned ", &report.learned),
+    ];
+    let lines = parts.into_iter().flat_map(|(label, sentences)| {
+        sentences
+            .iter()
+            .map(move |sentence| format!("{label}{sentence}"))
+    });
+    lines.collect()
 }
 
 fn write_each(out: &mut dyn Write, label: &str, sentences: &[String]) -> io::Result<()> {
@@ -122,6 +132,14 @@ pub fn write_finding(out: &mut dyn Write, finding: &Finding, policy: &Policy) ->
     body(finding)
         .iter()
         .try_for_each(|line| writeln!(out, "  {}", escaped(line)))
+}
+
+/// A finding as it is printed, without colour.
+pub fn plain(finding: &Finding, policy: &Policy) -> String {
+    let mut text = Vec::new();
+    write_finding(&mut text, finding, policy).expect("a Vec takes every write");
+    let text = String::from_utf8_lossy(&text);
+    anstream::adapter::strip_str(text.trim_end()).to_string()
 }
 
 fn first_place(finding: &Finding) -> String {
