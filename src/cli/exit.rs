@@ -4,6 +4,8 @@ use std::fmt::Display;
 use std::io::{self, BufWriter, ErrorKind, Write};
 use std::process::ExitCode;
 
+use crate::link::Problem;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Exit {
     Clean = 0,
@@ -28,6 +30,14 @@ pub struct Failure(String);
 impl<E: Display> From<E> for Failure {
     fn from(error: E) -> Failure {
         Failure(error.to_string())
+    }
+}
+
+impl Failure {
+    /// On one line, unless the fix has several.
+    pub fn with_fix(problem: Problem) -> Failure {
+        let fix = problem.fix();
+        Failure(fix.map_or_else(|| problem.to_string(), |fix| format!("{problem}; {fix}")))
     }
 }
 

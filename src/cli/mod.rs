@@ -4,6 +4,7 @@ mod check;
 mod declared;
 mod decode;
 mod demo;
+mod doctor;
 mod exit;
 mod explain;
 mod input;
@@ -27,6 +28,8 @@ enum Command {
     Decode(decode::Args),
     /// Say what an identifier, a completion status, a counter or an error message means
     Explain(explain::Args),
+    /// Find the set-up faults that stop the first packet, each with its fix
+    Doctor(doctor::Args),
 }
 
 /// The `softroce` program.
@@ -35,6 +38,7 @@ pub fn softroce() -> ExitCode {
         Command::Demo => demo::run(),
         Command::Check(args) => check::run(args),
         Command::Decode(args) => decode::run(&args),
+        Command::Doctor(args) => doctor::run(args),
         Command::Explain(args) => explain::run(&args),
     })
 }

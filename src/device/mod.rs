@@ -10,4 +10,5 @@ pub mod responder;
 pub mod shadow;
 pub mod verbs;
 
+pub mod doctor;
 pub mod launch;

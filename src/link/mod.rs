@@ -2,7 +2,9 @@
 
 mod batch;
 mod checks;
+mod gids;
 mod interface;
+mod knock;
 mod memory;
 mod netlink;
 mod packet;
@@ -21,9 +23,11 @@ mod watch;
 
 pub use batch::Batch;
 pub use checks::{ErrorCounters, Intent, SYSFS, check, check_mtu};
+pub use gids::{GidEntry, kernel_gids};
 pub use interface::{Interface, LinkState};
+pub use knock::{Answer, Knock};
 pub use memory::MemoryLink;
-pub use packet::{PacketLink, PacketOptions};
+pub use packet::{PacketLink, PacketOptions, port_problem, raw_permission};
 pub use problem::Problem;
 pub use route::{Membership, NextHop, next_hop};
 pub use stack::{OwnStack, own_mac};

@@ -116,6 +116,17 @@ pub fn take_drops(socket: impl AsFd) -> io::Result<u32> {
     Ok(stats.tp_drops)
 }
 
+/// All the packets that a socket's filter or its full buffer has cost it.
+pub fn socket_drops(socket: impl AsFd) -> io::Result<u32> {
+    const DROPS: usize = libc::SK_MEMINFO_DROPS as usize;
+    let mut figures = [0u32; DROPS + 1];
+    let mut len = size_of_val(&figures) as u32;
+    let (fd, out) = (socket.as_fd().as_raw_fd(), figures.as_mut_ptr().cast());
+    // SAFETY: the kernel writes at most `len` bytes, which is the size of `figures`.
+    checked(unsafe { libc::getsockopt(fd, libc::SOL_SOCKET, libc::SO_MEMINFO, out, &mut len) })?;
+    Ok(figures[DROPS])
+}
+
 /// Sends some of the frames from number `first` on, each behind `prefix`, and returns how many.
 pub fn send_burst(
     socket: impl AsFd,

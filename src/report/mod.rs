@@ -1,6 +1,7 @@
 //! What people and programs read.
 
 pub mod decode;
+pub mod doctor;
 pub mod explain;
 
 pub mod findings;

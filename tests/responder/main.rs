@@ -1,6 +1,7 @@
 //! `softroce-responder` and `softroce demo`, run as a user runs them.
 
 mod bench;
+mod doctor;
 mod handshakes;
 mod link;
 mod scripts;

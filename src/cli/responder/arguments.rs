@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::cli::declared::DeclaredArgs;
 use crate::connect::handshake;
-use crate::connect::spec::{self, Declared};
+use crate::connect::spec::{self, Declared, parse_port};
 use crate::device::responder::{Expectation, Limits, TestName};
 use crate::device::target::Policy;
 use crate::wire::{MAX_MESSAGE, Mtu, Qpn, ROCE_PORT, Transport};
@@ -117,12 +117,6 @@ const OUTPUT: &str = "Output";
 pub struct Listen {
     pub address: Option<IpAddr>,
     pub port: u16,
-}
-
-fn parse_port(text: &str) -> Result<u16, String> {
-    Some(spec::parse_number(text, u16::MAX)?)
-        .filter(|port| *port > 0)
-        .ok_or_else(|| "0 is not a port".to_owned())
 }
 
 fn parse_count(text: &str) -> Result<u64, String> {

@@ -28,14 +28,6 @@ pub struct Endpoint {
     pub problems: Vec<Notice>,
 }
 
-/// On one line, unless the fix has several.
-fn fatal(problem: Problem) -> Failure {
-    problem
-        .fix()
-        .map_or_else(|| problem.to_string(), |fix| format!("{problem}; {fix}"))
-        .into()
-}
-
 impl Endpoint {
     pub fn open(arguments: &Arguments, declared: &Declared) -> Result<Endpoint, Failure> {
         let own_mac = arguments.ip.first().copied().map(link::own_mac);
@@ -43,7 +35,7 @@ impl Endpoint {
         let (link, interface): (Box<dyn Link>, _) = if let Some((name, mac)) =
             arguments.tap.as_deref().zip(own_mac)
         {
-            let tap = TapLink::open(name, mac).map_err(fatal)?;
+            let tap = TapLink::open(name, mac).map_err(Failure::with_fix)?;
             let interface = tap.interface().clone();
             (Box::new(tap), interface)
         } else {
@@ -54,7 +46,7 @@ impl Endpoint {
                 ..PacketOptions::default()
             };
             let socket = PacketLink::open(arguments.iface.as_deref().unwrap_or_default(), options)
-                .map_err(fatal)?;
+                .map_err(Failure::with_fix)?;
             problems.extend(socket.port_problem().map(Notice::from));
             let interface = socket.interface().clone();
             (Box::new(socket), interface)
@@ -87,7 +79,7 @@ impl Endpoint {
         let stack = own_mac
             .map(|mac| OwnStack::new(mac, &arguments.ip, link.mtu(), fastrand::u64(..)))
             .transpose()
-            .map_err(fatal)?;
+            .map_err(Failure::with_fix)?;
         let mut endpoint = Endpoint {
             link,
             interface,
@@ -97,7 +89,7 @@ impl Endpoint {
             problems,
         };
         match arguments.listen {
-            Some(listen) => endpoint.listen(listen).map_err(fatal)?,
+            Some(listen) => endpoint.listen(listen).map_err(Failure::with_fix)?,
             None if declared.qps.is_empty() => {
                 if let Err(problem) = endpoint.listen(Listen {
                     address: None,

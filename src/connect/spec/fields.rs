@@ -117,6 +117,12 @@ pub fn parse_size<T: TryFrom<u64> + Into<u64>>(text: &str, max: T) -> Result<T, 
     parse_scaled(digits, shift, max)
 }
 
+pub fn parse_port(text: &str) -> Result<u16, String> {
+    Some(parse_number(text, u16::MAX)?)
+        .filter(|port| *port > 0)
+        .ok_or_else(|| "0 is not a port".to_owned())
+}
+
 pub fn parse_qpn(text: &str) -> Result<Qpn, String> {
     let qpn = Qpn::new(parse_number(text, Qpn::MAX)?);
     let reserved = "0 is invalid, 1 is the connection manager's and 0xffffff means multicast";

@@ -12,8 +12,8 @@ use std::str::FromStr;
 pub use config::Declared;
 use fields::Fields;
 pub use fields::{
-    parse_address, parse_duration, parse_mtu, parse_number, parse_psn, parse_qpn, parse_size,
-    parse_transport,
+    parse_address, parse_duration, parse_mtu, parse_number, parse_port, parse_psn, parse_qpn,
+    parse_size, parse_transport,
 };
 
 use crate::rules::Access;

@@ -52,6 +52,24 @@ impl Default for PacketOptions {
     }
 }
 
+/// With no protocol, nothing arrives before the filter and the ring are in place.
+fn packet_socket() -> Result<OwnedFd, Problem> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    match net::socket_with(AddressFamily::PACKET, SocketType::RAW, flags, None) {
+        Err(Errno::PERM | Errno::ACCESS) => Err(Problem::no_raw_permission()),
+        other => other.map_err(Problem::system("open", "a packet socket")),
+    }
+}
+
+pub fn raw_permission() -> Result<(), Problem> {
+    packet_socket().map(drop)
+}
+
+/// Why a link on this interface could not hold the UDP port.
+pub fn port_problem(interface: &str, port: u16) -> Option<Problem> {
+    PortHolder::new(interface, port).problem
+}
+
 #[derive(Debug)]
 pub struct PacketLink {
     socket: OwnedFd,
@@ -70,12 +88,7 @@ impl PacketLink {
             let interface = name.to_owned();
             return Err(Problem::NotEthernet { interface });
         }
-        // With no protocol, nothing arrives before the filter and the ring are in place.
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        let socket = match net::socket_with(AddressFamily::PACKET, SocketType::RAW, flags, None) {
-            Err(Errno::PERM | Errno::ACCESS) => return Err(Problem::no_raw_permission()),
-            other => other.map_err(Problem::system("open a packet socket on", name))?,
-        };
+        let socket = packet_socket()?;
         let watch = Watch::new(name, socket.as_fd())?;
         configure(socket.as_fd(), &options).map_err(Problem::system("set up", name))?;
         let frame_len = watch.interface().mtu.min(LARGEST_SLOT_MTU) + MAX_FRAMING_LEN;
