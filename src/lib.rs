@@ -23,6 +23,8 @@ mod device;
 
 mod report;
 
+pub mod offline;
+
 mod cli;
 
 pub use device::verbs;

@@ -7,8 +7,9 @@ use super::exit::{Outcome, print};
 use super::input::{InputArgs, input_name};
 use super::output::Outputs;
 use super::policy::{PolicyArgs, exit_for};
-use crate::capture::{self, Direction, Reader, Record};
-use crate::diagnose::{Analyser, Annotation, Observation, Options, Place, counted};
+use crate::capture;
+use crate::device::replay::observe;
+use crate::diagnose::{Analyser, Options};
 use crate::report::findings::{Input, cases, json, terminal};
 use crate::wire::ROCE_PORT;
 
@@ -53,7 +54,7 @@ pub fn run(args: Args) -> Outcome {
     while let Some(record) = reader.next_record().map_err(unreadable)? {
         observe(&mut analyser, &record);
     }
-    let (report, input) = (analyser.finish(), input_of(reader, name));
+    let (report, input) = (analyser.finish(), Input::of(reader, name));
     print(|out| match args.json {
         true => json::write(out, &json::Document::new(&report, &input, &policy)),
         false => terminal::write_report(out, &report, &input, &policy),
@@ -62,37 +63,4 @@ pub fn run(args: Args) -> Outcome {
         file.write(|out| cases::suite("check", &report, &input, &policy).write(out))?;
     }
     Ok(exit_for(&report, &policy))
-}
-
-/// `None` for a record that only marks a place.
-pub fn observe<'a>(analyser: &'a mut Analyser, record: &Record<'_>) -> Option<Annotation<'a>> {
-    if record.dropped_before > 0 {
-        analyser.gap();
-    }
-    let observation = Observation {
-        place: Place {
-            frame: record.number,
-            line: record.line,
-            time: record.time,
-        },
-        wire_len: record.original_len,
-        offset: record.offset,
-        outbound: record.direction == Some(Direction::Outbound),
-        ..Observation::new(record.number, record.start, record.bytes)
-    };
-    (!record.is_gap()).then(|| analyser.observe(&observation))
-}
-
-/// Takes the reader, so that its progress bar is gone before anything is printed.
-pub fn input_of(reader: Reader<'_>, name: String) -> Input {
-    let mut notes = reader.notes();
-    if reader.dropped() > 0 {
-        let dropped = counted(reader.dropped(), "packet");
-        notes.push(format!("the capturing side says that it lost {dropped}"));
-    }
-    Input {
-        name,
-        guesses: reader.guesses().to_vec(),
-        notes,
-    }
 }

@@ -30,11 +30,10 @@ impl PolicyArgs {
     }
 }
 
-/// Without RoCE, an input passes only if what was wrong with it was expected.
 pub fn exit_for(report: &Report, policy: &Policy) -> Exit {
     match policy.passes(report) {
         false => Exit::Faults,
-        true if report.packets.roce == 0 && policy.expected.is_empty() => Exit::NoRoce,
+        true if policy.is_vacuous(report) => Exit::NoRoce,
         true => Exit::Clean,
     }
 }

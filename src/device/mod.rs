@@ -7,6 +7,7 @@ pub mod target;
 
 pub mod responder;
 
+pub mod replay;
 pub mod shadow;
 pub mod verbs;
 

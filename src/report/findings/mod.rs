@@ -7,6 +7,9 @@ pub mod terminal;
 
 pub use policy::{Policy, identifier};
 
+use crate::capture::Reader;
+use crate::diagnose::counted;
+
 /// What the reader of the input has to say besides the packets.
 #[derive(Clone, Debug, Default, serde::Serialize)]
 pub struct Input {
@@ -15,4 +18,20 @@ pub struct Input {
     pub guesses: Vec<String>,
     /// What was cut off, left unused or lost.
     pub notes: Vec<String>,
+}
+
+impl Input {
+    /// Takes the reader, so that its progress bar is gone before anything is printed.
+    pub fn of(reader: Reader<'_>, name: String) -> Input {
+        let mut notes = reader.notes();
+        if reader.dropped() > 0 {
+            let dropped = counted(reader.dropped(), "packet");
+            notes.push(format!("the capturing side says that it lost {dropped}"));
+        }
+        Input {
+            name,
+            guesses: reader.guesses().to_vec(),
+            notes,
+        }
+    }
 }

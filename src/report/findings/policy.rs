@@ -56,6 +56,11 @@ impl Policy {
             .collect()
     }
 
+    /// Without RoCE, an input passes only if what was wrong with it was expected.
+    pub fn is_vacuous(&self, report: &Report) -> bool {
+        report.packets.roce == 0 && self.expected.is_empty()
+    }
+
     pub fn passes(&self, report: &Report) -> bool {
         self.missing(report).is_empty() && !report.findings.iter().any(|f| self.fails(f))
     }

@@ -1,0 +1,179 @@
+//! Judges a capture from a test, as `softroce check` does. It needs no privileges.
+//!
+//! ```
+//! use softroce::offline::{Capture, Severity};
+//!
+//! let report = Capture::file("fixtures/rxe/write_bw.pcap").check()?;
+//! assert!(report.passed(), "{report}");
+//!
+//! let report = Capture::file("fixtures/senders/icrc-byte-swapped.pcap.gz").check()?;
+//! let first = &report.findings()[0];
+//! assert_eq!((first.severity, first.rule), (Severity::Error, "icrc.mismatch"));
+//! assert_eq!(first.causes, ["icrc.byte-swapped"]);
+//! # Ok::<(), softroce::offline::Error>(())
+//! ```
+
+mod report;
+#[cfg(test)]
+mod tests;
+
+use std::fmt;
+use std::fs::File;
+use std::io::Read;
+use std::path::{Path, PathBuf};
+
+pub use report::{Finding, Packets, Report, Severity};
+
+use crate::capture::{self, Reader};
+use crate::connect::spec::Declared;
+use crate::device::replay::observe;
+use crate::diagnose::{Analyser, Options};
+use crate::report::findings::{Input, Policy, identifier, terminal};
+use crate::wire::ROCE_PORT;
+
+/// Why a capture could not be judged. It prints the place and the cause.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// An option is malformed.
+    #[error("{0}")]
+    Usage(String),
+    /// The input cannot be opened, or is not a capture.
+    #[error("{0}")]
+    Unreadable(String),
+}
+
+enum Source<'a> {
+    File(PathBuf),
+    Stream(Box<dyn Read + Send + 'a>),
+}
+
+/// A capture or a text dump in any form that `softroce check` reads, and the options to judge it by.
+///
+/// A malformed option is reported when the capture is judged.
+#[must_use]
+pub struct Capture<'a> {
+    source: Source<'a>,
+    name: String,
+    declared: Declared,
+    policy: Policy,
+    udp_port: u16,
+    first_mistake: Option<Error>,
+}
+
+impl<'a> Capture<'a> {
+    /// The capture in this file.
+    pub fn file(path: impl AsRef<Path>) -> Capture<'a> {
+        let path = path.as_ref();
+        Capture::new(Source::File(path.to_owned()), path.display().to_string())
+    }
+
+    /// The capture whose file has these bytes.
+    pub fn bytes(bytes: &'a [u8]) -> Capture<'a> {
+        Capture::reader(bytes)
+    }
+
+    /// The capture that this stream gives. It is read once, in constant memory.
+    pub fn reader(stream: impl Read + Send + 'a) -> Capture<'a> {
+        Capture::new(Source::Stream(Box::new(stream)), "capture".to_owned())
+    }
+
+    fn new(source: Source<'a>, name: String) -> Capture<'a> {
+        Capture {
+            source,
+            name,
+            declared: Declared::default(),
+            policy: Policy::default(),
+            udp_port: ROCE_PORT,
+            first_mistake: None,
+        }
+    }
+
+    /// Declares a queue pair as `--qp` does: `qpn=0x11,peer-qpn=0x22,psn=0x100`.
+    pub fn qp(mut self, spec: &str) -> Self {
+        let qp = self.accept("qp", spec, spec.parse());
+        self.declared.qps.extend(qp);
+        self
+    }
+
+    /// Declares a memory region as `--mr` does: `va=0x10000,len=64K,rkey=0x1234`.
+    pub fn mr(mut self, spec: &str) -> Self {
+        let region = self.accept("mr", spec, spec.parse());
+        self.declared.regions.extend(region);
+        self
+    }
+
+    /// Names a rule or a cause that does not fail the report.
+    pub fn allow(mut self, id: &str) -> Self {
+        let id = self.accept("allow", id, identifier(id));
+        self.policy.allowed.extend(id);
+        self
+    }
+
+    /// Names a rule or a cause that must be found, and then does not fail the report.
+    pub fn expect(mut self, id: &str) -> Self {
+        let id = self.accept("expect", id, identifier(id));
+        self.policy.expected.extend(id);
+        self
+    }
+
+    /// Makes warnings fail the report too.
+    pub fn deny_warnings(mut self) -> Self {
+        self.policy.denies_warnings = true;
+        self
+    }
+
+    /// Sets the UDP destination port that counts as RoCE v2, in place of 4791.
+    pub fn udp_port(mut self, port: u16) -> Self {
+        self.udp_port = port;
+        self
+    }
+
+    fn accept<T>(&mut self, option: &str, text: &str, parsed: Result<T, String>) -> Option<T> {
+        if let (Err(why), None) = (&parsed, &self.first_mistake) {
+            self.first_mistake = Some(Error::Usage(format!("{option} '{text}': {why}")));
+        }
+        parsed.ok()
+    }
+
+    /// Names every mistake in the capture, with its cause.
+    pub fn check(self) -> Result<Report, Error> {
+        if let Some(mistake) = self.first_mistake {
+            return Err(mistake);
+        }
+        self.declared.validate().map_err(Error::Usage)?;
+        let mut analyser = Analyser::new(Options {
+            declared: self.declared,
+            udp_port: self.udp_port,
+        });
+        let name = &self.name;
+        let unreadable = |error| Error::Unreadable(terminal::escaped(&format!("{name}: {error}")));
+        let mut reader = self.source.open().map_err(unreadable)?;
+        while let Some(record) = reader.next_record().map_err(unreadable)? {
+            observe(&mut analyser, &record);
+        }
+        let input = Input::of(reader, self.name);
+        Ok(Report::new(analyser.finish(), input, self.policy))
+    }
+}
+
+impl<'a> Source<'a> {
+    fn open(self) -> Result<Reader<'a>, capture::Error> {
+        let options = capture::Options::default();
+        match self {
+            Source::Stream(stream) => Reader::open(stream, &options),
+            Source::File(path) => match File::open(path) {
+                Ok(file) => Reader::open(file, &options),
+                Err(error) => Err(capture::Error::new(format!("cannot open: {error}"))),
+            },
+        }
+    }
+}
+
+impl fmt::Debug for Capture<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Capture")
+            .field("name", &self.name)
+            .finish_non_exhaustive()
+    }
+}

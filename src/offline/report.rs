@@ -1,0 +1,149 @@
+//! The promised view of a report.
+
+use std::fmt;
+use std::net::IpAddr;
+
+use crate::report::findings::{Input, Policy, json, terminal};
+use crate::{diagnose, rules};
+
+/// How much a finding matters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Severity {
+    /// Worth knowing, such as loss with correct recovery.
+    Note,
+    /// Allowed, but likely to cause trouble.
+    Warning,
+    /// A correct peer would refuse it, or a connection failed.
+    Error,
+}
+
+/// One kind of fault in one flow, with its repeats folded.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Finding {
+    /// How much it matters.
+    pub severity: Severity,
+    /// What was broken, such as `icrc.mismatch`.
+    pub rule: &'static str,
+    /// The mistakes that explain it, such as `icrc.byte-swapped`.
+    pub causes: Vec<&'static str>,
+    /// How often it happened.
+    pub count: u64,
+    /// Where it first happened, as Wireshark numbers the frames.
+    pub first_frame: u64,
+    /// What happened, as one sentence. The wording may change.
+    pub message: String,
+    /// What to change. The wording may change.
+    pub fix: String,
+    /// Whose packets it is about.
+    pub source: Option<IpAddr>,
+    /// The queue pair that they were sent to.
+    pub qpn: Option<u32>,
+    /// Whether it fails the report, given what is allowed, expected and denied.
+    pub fails: bool,
+}
+
+/// How many packets there were.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Packets {
+    /// Frames of every kind.
+    pub frames: u64,
+    /// RoCE packets. Each is in one of the counts below.
+    pub roce: u64,
+    /// With a correct ICRC.
+    pub icrc_good: u64,
+    /// With a wrong ICRC.
+    pub icrc_bad: u64,
+    /// The input lacks some of the bytes that their ICRC covers.
+    pub icrc_unchecked: u64,
+}
+
+/// What was found in a capture. It prints as the command does, without colour.
+#[derive(Clone)]
+pub struct Report {
+    findings: Vec<Finding>,
+    report: diagnose::Report,
+    input: Input,
+    policy: Policy,
+}
+
+impl Report {
+    pub(super) fn new(report: diagnose::Report, input: Input, policy: Policy) -> Report {
+        let view = |finding: &diagnose::Finding| Finding {
+            severity: match finding.severity {
+                rules::Severity::Note => Severity::Note,
+                rules::Severity::Warning => Severity::Warning,
+                rules::Severity::Error => Severity::Error,
+            },
+            rule: finding.rule.id(),
+            causes: finding.causes.iter().map(|why| why.cause.id()).collect(),
+            count: finding.count,
+            first_frame: finding.first.frame,
+            message: finding.message(),
+            fix: finding.fix(),
+            source: finding.subject.path.source,
+            qpn: finding.subject.qpn.map(|qpn| qpn.value()),
+            fails: policy.fails(finding),
+        };
+        Report {
+            findings: report.findings.iter().map(view).collect(),
+            report,
+            input,
+            policy,
+        }
+    }
+
+    /// Whether the command would exit 0. A capture with no RoCE packet does not pass.
+    pub fn passed(&self) -> bool {
+        self.policy.passes(&self.report) && !self.policy.is_vacuous(&self.report)
+    }
+
+    /// Errors, then warnings, then notes; each in the order of their first frames.
+    pub fn findings(&self) -> &[Finding] {
+        &self.findings
+    }
+
+    /// Whether a finding has this rule or cause, or has it folded under it.
+    pub fn has(&self, id: &str) -> bool {
+        let mut ids = self.report.findings.iter().flat_map(|f| f.ids());
+        ids.any(|found| found.eq_ignore_ascii_case(id))
+    }
+
+    /// How many packets there were.
+    pub fn packets(&self) -> Packets {
+        let packets = self.report.packets;
+        Packets {
+            frames: packets.frames,
+            roce: packets.roce,
+            icrc_good: packets.icrc_good,
+            icrc_bad: packets.icrc_bad,
+            icrc_unchecked: packets.icrc_unchecked,
+        }
+    }
+
+    /// The document that `--json` prints.
+    pub fn to_json(&self) -> String {
+        let document = json::Document::new(&self.report, &self.input, &self.policy);
+        serde_json::to_string_pretty(&document).expect("a report has only strings as keys")
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut text = Vec::new();
+        terminal::write_report(&mut text, &self.report, &self.input, &self.policy)
+            .map_err(|_| fmt::Error)?;
+        anstream::adapter::strip_str(&String::from_utf8_lossy(&text)).fmt(f)
+    }
+}
+
+impl fmt::Debug for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Report")
+            .field("packets", &self.packets())
+            .field("findings", &self.findings)
+            .finish_non_exhaustive()
+    }
+}
