@@ -79,8 +79,10 @@ impl CompletionQueue {
             None
         });
         taken.unwrap_or_else(|| {
-            let cause = runner
-                .with(|driver| driver.why_silent(None, None, driver.now().saturating_sub(timeout)));
+            let cause = runner.with(|driver| {
+                let since = driver.end_quiet(cq);
+                driver.why_silent(None, None, since)
+            });
             Err(Error::timed_out("no completion", timeout).because(cause))
         })
     }

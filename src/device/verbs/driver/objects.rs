@@ -29,6 +29,8 @@ pub(super) struct CqRecord {
     raised: Option<bool>,
     solicited_only: bool,
     overrun: bool,
+    /// When it last gave a completion, or a reason for having none.
+    quiet_since: Duration,
 }
 
 /// Queue pairs.
@@ -142,6 +144,7 @@ impl Driver {
             raised: None,
             solicited_only: false,
             overrun: false,
+            quiet_since: self.now(),
         };
         self.cqs.insert(cq, record);
         (id, cq)
@@ -196,6 +199,15 @@ impl Driver {
             .map(|record| Event::CqOverrun { cq: record.id })
     }
 
+    /// Returns since when the queue has been quiet.
+    pub fn end_quiet(&mut self, cq: CqId) -> Duration {
+        let now = self.now();
+        let record = self.cqs.get_mut(&cq);
+        record.map_or(now, |record| {
+            std::mem::replace(&mut record.quiet_since, now)
+        })
+    }
+
     pub fn take_completions(
         &mut self,
         cq: CqId,
@@ -208,6 +220,9 @@ impl Driver {
         {
             take(Completion::new(&completion, self.why_failed(&completion)));
             count += 1;
+        }
+        if count > 0 {
+            self.end_quiet(cq);
         }
         match self.cqs.get(&cq) {
             Some(&CqRecord {
