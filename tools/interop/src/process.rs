@@ -20,7 +20,14 @@ pub fn build_dir() -> Result<PathBuf> {
 pub fn build_product() -> Result<()> {
     let mut cargo = Command::new(std::env::var_os("CARGO").unwrap_or("cargo".into()));
     cargo.current_dir(lab::repository(""));
-    cargo.args(["build", "--quiet", "--package", "softroce", "--bins"]);
+    cargo.args([
+        "build",
+        "--quiet",
+        "--package",
+        "softroce",
+        "--bins",
+        "--examples",
+    ]);
     cargo.args((!cfg!(debug_assertions)).then_some("--release"));
     let status = cargo.status().context("cannot run cargo")?;
     ensure!(status.success(), "softroce does not build");

@@ -2,10 +2,11 @@
 
 mod doctor;
 mod perftest;
+mod verbs;
 
 use crate::table::Row;
 
 pub fn all() -> Vec<Row> {
-    let subjects = [perftest::rows(), doctor::rows()];
+    let subjects = [perftest::rows(), doctor::rows(), verbs::rows()];
     subjects.into_iter().flatten().collect()
 }
