@@ -33,6 +33,7 @@ impl DeclaredArgs {
         let mut declared = Declared {
             qps: self.qp,
             regions: self.mr,
+            ..Declared::default()
         };
         if let Some(path) = self.config {
             let in_file = |why: String| format!("--config {}: {why}", path.display());

@@ -44,6 +44,7 @@ pub fn run() -> Outcome {
     let declared = Declared {
         qps: vec![qp],
         regions: vec![region],
+        ..Declared::default()
     };
     let (journal, reader) = Journal::new(false);
     let host = Host::new(

@@ -7,6 +7,7 @@ mod demo;
 mod doctor;
 mod exit;
 mod explain;
+mod faults;
 mod input;
 mod output;
 mod policy;

@@ -24,6 +24,32 @@ pub fn unwrap<'a>(
     }
 }
 
+/// Sends what the link will take, and shows each frame that went to `sent`.
+///
+/// Frames stay while the link is busy. If it is down or a frame does not fit, what cannot go
+/// is given up, as on a wire, and the error says why.
+pub fn flush(
+    frames: &mut Batch,
+    link: &mut dyn Link,
+    mut sent: impl FnMut(&[u8]),
+) -> io::Result<()> {
+    while !frames.is_empty() {
+        match link.send(frames) {
+            Ok(count) => {
+                frames.iter().take(count).for_each(&mut sent);
+                frames.consume(count);
+            }
+            Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+            Err(error) => {
+                let is_one_frame = error.kind() == ErrorKind::InvalidInput;
+                frames.consume(if is_one_frame { 1 } else { frames.len() });
+                return Err(error);
+            }
+        }
+    }
+    Ok(())
+}
+
 /// How frames get to one IP address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Hop {
@@ -94,27 +120,9 @@ impl Framer {
         self.hops.len()
     }
 
-    /// Sends what the link will take, and shows each frame that went to `sent`.
-    ///
-    /// Frames stay while the link is busy. If it is down or a frame does not fit, what cannot go
-    /// is given up, as on a wire, and the error says why.
-    pub fn flush(&mut self, link: &mut dyn Link, mut sent: impl FnMut(&[u8])) -> io::Result<()> {
-        while !self.frames.is_empty() {
-            match link.send(&self.frames) {
-                Ok(count) => {
-                    self.frames.iter().take(count).for_each(&mut sent);
-                    self.frames.consume(count);
-                }
-                Err(error) if error.kind() == ErrorKind::WouldBlock => break,
-                Err(error) => {
-                    let is_one_frame = error.kind() == ErrorKind::InvalidInput;
-                    self.frames
-                        .consume(if is_one_frame { 1 } else { self.frames.len() });
-                    return Err(error);
-                }
-            }
-        }
-        Ok(())
+    /// See [`flush`].
+    pub fn flush(&mut self, link: &mut dyn Link, sent: impl FnMut(&[u8])) -> io::Result<()> {
+        flush(&mut self.frames, link, sent)
     }
 
     fn envelope(&mut self, route: &Route) -> Envelope {

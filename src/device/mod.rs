@@ -3,6 +3,7 @@
 pub mod framer;
 pub mod management;
 
+pub mod faults;
 pub mod target;
 
 pub mod responder;

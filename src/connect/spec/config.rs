@@ -1,10 +1,10 @@
-//! The configuration file: `[[qp]]` and `[[mr]]` tables with the fields of `--qp` and `--mr`.
+//! The configuration file: tables and values with the names and the fields of the options.
 
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
 use super::fields::Fields;
-use super::{QpSpec, RegionSpec};
+use super::{BenchSpec, FaultSpec, PatternSpec, QpSpec, RegionSpec, SenderSpec, parse_number};
 
 const FORMAT_VERSION: &str = "1";
 
@@ -13,9 +13,11 @@ const FORMAT_VERSION: &str = "1";
 pub struct Declared {
     pub qps: Vec<QpSpec>,
     pub regions: Vec<RegionSpec>,
+    pub bench: BenchSpec,
 }
 
 type Value<'a> = Spanned<DeValue<'a>>;
+type Pairs<'a> = Vec<(&'a str, String)>;
 
 /// A byte offset in the text, and what is wrong there.
 type Fault = (usize, String);
@@ -49,6 +51,16 @@ impl Declared {
                     self.regions
                         .extend(read_all(value, RegionSpec::KEYS, RegionSpec::from_fields)?)
                 }
+                "fault" => (self.bench.faults).extend(read_kinds(value, FaultSpec::new)?),
+                "seed" => self.bench.seed = read_value(value, |text| parse_number(text, u64::MAX))?,
+                "profile" => self.bench.profile = read_value(value, str::parse)?,
+                "sender" => {
+                    let tables = read_all(value, SenderSpec::KEYS, SenderSpec::from_fields)?;
+                    self.bench.sender = at_most_one(value, tables)?;
+                }
+                "pattern" => {
+                    self.bench.pattern = at_most_one(value, read_kinds(value, PatternSpec::new)?)?
+                }
                 "version" if as_text(value)? == FORMAT_VERSION => {}
                 "version" => {
                     return Err((
@@ -59,7 +71,9 @@ impl Declared {
                 other => {
                     return Err((
                         name.span().start,
-                        format!("unknown name '{other}'; the tables are [[qp]] and [[mr]]"),
+                        format!(
+                            "unknown name '{other}'; the names are [[qp]], [[mr]], [[fault]], [sender], [pattern], seed and profile"
+                        ),
                     ));
                 }
             }
@@ -90,6 +104,25 @@ fn read_all<T>(
     keys: &[&'static str],
     read: fn(&Fields) -> Result<T, String>,
 ) -> Result<Vec<T>, Fault> {
+    read_pairs(value, |pairs| read(&Fields::new(pairs, keys)?))
+}
+
+/// The same for tables whose `kind` decides their other fields.
+fn read_kinds<T>(
+    value: &Value<'_>,
+    read: fn(&str, Pairs<'_>) -> Result<T, String>,
+) -> Result<Vec<T>, Fault> {
+    read_pairs(value, |mut pairs| {
+        let place = (pairs.iter()).position(|(name, _)| name.eq_ignore_ascii_case("kind"));
+        let (_, kind) = pairs.remove(place.ok_or("kind is missing")?);
+        read(&kind, pairs)
+    })
+}
+
+fn read_pairs<T>(
+    value: &Value<'_>,
+    read: impl Fn(Pairs<'_>) -> Result<T, String>,
+) -> Result<Vec<T>, Fault> {
     let tables = match value.get_ref() {
         DeValue::Array(tables) => tables.iter().collect(),
         _ => vec![value],
@@ -103,10 +136,28 @@ fn read_all<T>(
         let pairs = table
             .iter()
             .map(|(name, value)| Ok((name.get_ref().as_ref(), as_text(value)?)));
-        read(&Fields::new(pairs.collect::<Result<Vec<_>, Fault>>()?, keys).map_err(here)?)
-            .map_err(here)
+        read(pairs.collect::<Result<_, Fault>>()?).map_err(here)
     };
     tables.into_iter().map(read_one).collect()
+}
+
+fn read_value<T>(
+    value: &Value<'_>,
+    parse: fn(&str) -> Result<T, String>,
+) -> Result<Option<T>, Fault> {
+    let text = as_text(value)?;
+    let here = |why| (value.span().start, format!("'{text}': {why}"));
+    parse(&text).map(Some).map_err(here)
+}
+
+fn at_most_one<T>(value: &Value<'_>, mut tables: Vec<T>) -> Result<Option<T>, Fault> {
+    match tables.len() {
+        0 | 1 => Ok(tables.pop()),
+        _ => Err((
+            value.span().start,
+            "this table may stand only once".to_owned(),
+        )),
+    }
 }
 
 /// Integers are read from their digits, since addresses need all 64 bits and TOML's have 63.
@@ -114,12 +165,10 @@ fn as_text(value: &Value<'_>) -> Result<String, Fault> {
     match value.get_ref() {
         DeValue::String(text) => Ok(text.to_string()),
         DeValue::Integer(number) => Ok(number.to_string()),
+        DeValue::Float(number) => Ok(number.to_string()),
         other => Err((
             value.span().start,
-            format!(
-                "expected an integer or a string, not a {}",
-                other.type_str()
-            ),
+            format!("expected a number or a string, not a {}", other.type_str()),
         )),
     }
 }

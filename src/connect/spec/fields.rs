@@ -1,5 +1,6 @@
 //! `name=value` lists and the values in them.
 
+use std::fmt;
 use std::net::IpAddr;
 use std::time::Duration;
 
@@ -33,6 +34,10 @@ impl Fields {
     }
 
     pub fn from_option(text: &str, known: &[&'static str]) -> Result<Fields, String> {
+        Fields::new(Fields::pairs(text)?, known)
+    }
+
+    pub fn pairs(text: &str) -> Result<Vec<(&str, String)>, String> {
         let pairs = text
             .split(',')
             .filter(|pair| !pair.trim().is_empty())
@@ -42,7 +47,7 @@ impl Fields {
                     .ok_or_else(|| format!("'{}' is not name=value", pair.trim()))?;
                 Ok((name, value.to_owned()))
             });
-        Fields::new(pairs.collect::<Result<Vec<_>, String>>()?, known)
+        pairs.collect()
     }
 
     pub fn optional<T>(
@@ -68,6 +73,27 @@ impl Fields {
         self.optional(name, parse)?
             .ok_or_else(|| format!("{name} is missing"))
     }
+}
+
+/// Each pair after a comma.
+impl fmt::Display for Fields {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        (self.0.iter()).try_for_each(|(name, value)| write!(f, ",{name}={value}"))
+    }
+}
+
+/// One of `names`, which an error calls the `plural`.
+pub(super) fn parse_name<T: Copy>(
+    text: &str,
+    plural: &str,
+    names: &[(&str, T)],
+) -> Result<T, String> {
+    let plain = text.trim().to_lowercase().replace('_', "-");
+    let found = names.iter().find(|(name, _)| *name == plain);
+    found.map(|(_, value)| *value).ok_or_else(|| {
+        let names: Vec<_> = names.iter().map(|(name, _)| *name).collect();
+        format!("the {plural} are {}", names.join(", "))
+    })
 }
 
 fn parse_scaled<T: TryFrom<u64> + Into<u64>>(
@@ -152,10 +178,12 @@ pub fn parse_address(text: &str) -> Result<IpAddr, String> {
         .map_err(|_| "not an IPv4 or IPv6 address".to_owned())
 }
 
-/// Seconds, or a number with ms, s, m or h.
+/// Seconds, or a number with ns, us, ms, s, m or h.
 pub fn parse_duration(text: &str) -> Result<Duration, String> {
     let text = text.trim().to_lowercase();
     let units = [
+        ("ns", 1e-9),
+        ("us", 1e-6),
         ("ms", 0.001),
         ("s", 1.0),
         ("m", 60.0),

@@ -1,7 +1,11 @@
-//! Numbers that the user states: `--qp`, `--mr` and the configuration file.
+//! Numbers that the user states: `--qp`, `--mr`, `--fault` and the configuration file.
 
+mod bench;
 mod config;
+mod faults;
 mod fields;
+mod pattern;
+mod selector;
 #[cfg(test)]
 mod tests;
 
@@ -9,12 +13,16 @@ use std::net::IpAddr;
 use std::path::PathBuf;
 use std::str::FromStr;
 
+pub use bench::{BenchSpec, Profile, SenderSpec};
 pub use config::Declared;
+pub use faults::{FaultKind, FaultSpec};
 use fields::Fields;
 pub use fields::{
     parse_address, parse_duration, parse_mtu, parse_number, parse_port, parse_psn, parse_qpn,
     parse_size, parse_transport,
 };
+pub use pattern::{PatternKind, PatternSpec, Word};
+pub use selector::{Class, Selector, Way};
 
 use crate::rules::Access;
 use crate::wire::{MAX_MESSAGE, Mtu, Psn, Qpn, RnrTimer, Transport};

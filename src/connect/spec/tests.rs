@@ -81,6 +81,7 @@ fn a_file_says_the_same_as_options() {
     let options = Declared {
         qps: vec!["qpn=0x11,peer-qpn=0x22,psn=0x100".parse().unwrap()],
         regions: vec!["va=0xffff800000000000,len=64K,rkey=0x1234".parse().unwrap()],
+        ..Declared::default()
     };
     assert_eq!(from_toml(file), Ok(options));
 }
@@ -106,10 +107,65 @@ fn a_fault_in_a_file_has_its_line() {
 fn a_number_declared_twice_is_refused() {
     let declared = Declared {
         regions: vec![RegionSpec::new(0, 1, 5), RegionSpec::new(8, 1, 5)],
-        qps: Vec::new(),
+        ..Declared::default()
     };
     assert_eq!(
         declared.validate(),
         Err("--mr: rkey=0x5 is declared twice".to_owned())
+    );
+}
+
+#[test]
+fn a_bad_fault_is_named() {
+    for (text, start) in [
+        (
+            "lose",
+            "unknown fault 'lose'; the kinds are drop, duplicate, ",
+        ),
+        ("nth=3", "unknown fault 'nth=3'; "),
+        (
+            "drop,by=1ms",
+            "unknown field 'by'; the fields are dir, op, ",
+        ),
+        ("drop,5", "'5' is not name=value"),
+        ("drop,nth=0", "nth=0: at least 1"),
+        ("drop,rate=5", "rate=5: not a share above 0 and up to 1"),
+        ("drop,rate=nan", "rate=nan: not a share"),
+        ("drop,rate=1%,every=2", "give every or rate, not both"),
+        ("drop,dir=up", "dir=up: the directions are in, out, both"),
+        ("delay", "by is missing"),
+        ("delay,by=5", "by=5: not a time with its unit"),
+        ("delay,by=1e9s", "by=1e9s: at most 1h"),
+        (
+            "corrupt,byte=4",
+            "byte=4: the ICRC does not cover that byte",
+        ),
+        ("lose-ack,dir=in", "unknown field 'dir'"),
+        ("nak,code=0x64", "code=0x64: the codes are sequence, "),
+        ("rnr,op=ack", "rnr answers requests, and op names none"),
+        ("wrap,nth=1", "unknown field 'nth'; the fields are before"),
+    ] {
+        let error = text.parse::<FaultSpec>().unwrap_err();
+        assert!(error.starts_with(start), "{text}: {error}");
+    }
+}
+
+#[test]
+fn a_file_states_a_bench_as_options_do() {
+    let file = "seed = 7\nprofile = 'RXE'\n[[fault]]\nkind = 'drop'\nrate = 0.25\n\
+                [[fault]]\nkind = 'NAK'\ncode = 0x62\n[sender]\nretry = 3\n[pattern]\nkind = 'prbs'\n";
+    let options = BenchSpec {
+        faults: ["drop,rate=0.25", "nak,code=0x62"]
+            .map(|spec| spec.parse().unwrap())
+            .into(),
+        seed: Some(7),
+        profile: Some(Profile::Rxe),
+        sender: "retry=3".parse().ok(),
+        pattern: "prbs,order=31".parse().ok(),
+    };
+    assert_eq!(from_toml(file).unwrap().bench, options);
+    assert_eq!(
+        from_toml("\n[[fault]]\nnth = 1\n"),
+        Err("line 2: kind is missing".to_owned())
     );
 }

@@ -15,6 +15,7 @@ fn a_packet_costs_no_allocation_whether_it_is_good_or_bad() {
     let declared = Declared {
         qps: vec![qp],
         regions: vec![RegionSpec::new(0, 4096, 7)],
+        ..Declared::default()
     };
     let (journal, reader) = Journal::new(true);
     let mut responder = Responder::new(

@@ -29,6 +29,7 @@ fn declared() -> Declared {
     Declared {
         qps: vec![QpSpec::new(QPN, Qpn::new(0x22), Psn::new(100))],
         regions: vec![RegionSpec::new(0x1000, 1 << 16, 7)],
+        ..Declared::default()
     }
 }
 
