@@ -23,6 +23,8 @@ fn give_addresses(interface: &str, host: u8) {
     ip(&format!(
         "addr add 198.18.0.{host}/24 dev {interface}; addr add fd18::{host}/64 dev {interface} nodad"
     ));
+    // The kernel adds an IPv6 address's own route a moment later.
+    until(|| ip("-6 route show table local").contains(&format!("local fd18::{host} ")));
 }
 
 /// Sends back what each client sends, and closes after it.
