@@ -107,7 +107,7 @@ impl Responder {
         match executed {
             Ok(body) => self.accept(context, path, packet, body),
             Err(violation) if transport == Transport::Rc => self.refuse(context, packet, violation),
-            Err(violation) => self.abandon_message(context, violation),
+            Err(violation) => self.abandon_message(context, packet, violation),
         }
     }
 
@@ -162,7 +162,7 @@ impl Responder {
         }
         self.message = self.message.after(packet);
         self.expected = psn + body.map_or(1, |body| body.packets(context.qp.attributes.mtu));
-        self.msn = self.msn.wrapping_add(ends.into());
+        self.msn = self.msn.wrapping_add((ends && completed.is_ok()).into());
         self.gap_reported = false;
 
         let aeth = self.ack();
@@ -194,7 +194,7 @@ impl Responder {
             Refusal::SequenceNak => Syndrome::Nak(Nak::Sequence),
             Refusal::RnrNak => Syndrome::Rnr(context.qp.attributes.rnr_timer),
             Refusal::Fatal(nak) => {
-                self.report_fatal(context, violation);
+                self.report_fatal(context, packet, violation);
                 Syndrome::Nak(nak)
             }
         };
@@ -239,13 +239,18 @@ impl Responder {
     }
 
     /// UC and UD drop the message and go on, unless the fault is on this side.
-    fn abandon_message(&mut self, context: &mut Context<'_>, violation: Violation) -> Verdict {
+    fn abandon_message(
+        &mut self,
+        context: &mut Context<'_>,
+        packet: &Packet<'_>,
+        violation: Violation,
+    ) -> Verdict {
         if !matches!(violation, Violation::PsnDuplicate { .. }) {
             self.message = OpenMessage::None;
         }
         let fatal = violation.refusal() == Refusal::Fatal(Nak::RemoteOperation);
         if fatal {
-            self.report_fatal(context, violation);
+            self.report_fatal(context, packet, violation);
         }
         Verdict {
             fatal,
@@ -254,12 +259,25 @@ impl Responder {
     }
 
     /// Tells the program, through the receive that is involved or else by an event.
-    fn report_fatal(&mut self, context: &mut Context<'_>, violation: Violation) {
+    fn report_fatal(
+        &mut self,
+        context: &mut Context<'_>,
+        packet: &Packet<'_>,
+        violation: Violation,
+    ) {
+        // These two are found before a receive is sought.
+        let is_early = matches!(
+            violation,
+            Violation::OpcodeSequence { .. } | Violation::QpAccess { .. }
+        );
+        let has_receive = matches!(self.message, OpenMessage::Send { .. })
+            || (packet.opcode().takes_receive() && !is_early);
         let status = match violation {
             Violation::ReceiveTooSmall { .. } => Status::LocalLength,
             _ if violation.rule() == rules::Rule::LkeyInvalid => Status::LocalProtection,
-            _ if matches!(self.message, OpenMessage::Send { .. }) => Status::RemoteInvalidRequest,
-            _ => return raise(context, violation),
+            _ if !has_receive => return raise(context, violation),
+            _ if violation.refusal() == Refusal::Fatal(Nak::RemoteAccess) => Status::RemoteAccess,
+            _ => Status::RemoteInvalidRequest,
         };
         self.receives.fail(context, status, violation);
     }

@@ -217,8 +217,13 @@ fn an_invalid_request_is_fatal() {
     for (rule, script) in cases {
         let mut qp = Bench::rc();
         qp.post_receive(1, 1024);
+        let took_the_receive = script[0].bytes()[0] == Op::SEND_FIRST.0;
         ends_with(&mut qp, script, Nak::InvalidRequest, rule);
-        is_told_by_event(&mut qp, QpErrorKind::InvalidRequest);
+        if took_the_receive {
+            assert_eq!(qp.completed(), [(1, Status::RemoteInvalidRequest)]);
+        } else {
+            is_told_by_event(&mut qp, QpErrorKind::InvalidRequest);
+        }
     }
 }
 
