@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::expectation::Expectation;
 use super::host::Host;
 use super::journal::Notice;
-use super::roles::{Role, Roles};
+use super::roles::{Role, Roles, first_guess};
 use super::sessions::Offer;
 use crate::connect::handshake::{
     self, Abilities, Carrier, QpRecord, QpRequest, Server, ServerStep, Tool, Verb,
@@ -307,12 +307,12 @@ impl Handshake {
             return;
         };
         self.owes_message = exchanges < 2 * self.keys.len() as u64 + 1;
-        let page = u64::from(request.page_size);
         let target = Remote {
             va: request.peer.va,
             rkey: request.peer.rkey,
         };
-        let write_len = self.expectation.size.unwrap_or(page) as u32;
+        let guess = first_guess(target, request.page_size);
+        let write_len = self.expectation.size.map_or(guess, |size| size as u32);
         match self.expectation.test {
             _ if exchanges != LATENCY_BARRIER || self.keys.len() != 1 => roles.stop_guessing(qpn),
             None if roles.has_heard(qpn) => {}

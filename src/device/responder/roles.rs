@@ -20,6 +20,7 @@ const SEND_PAUSE: Duration = Duration::from_millis(300);
 const WRITE_PAUSE: Duration = Duration::from_secs(2);
 /// perftest's `-a` goes from the one to the other, doubling.
 const SIZES: std::ops::RangeInclusive<u32> = 2..=1 << 23;
+const SMALLEST_PAGE: u32 = 4096;
 /// Where rping's data goes in the inbox, clear of its messages.
 const PING_OFFSET: u64 = 4096;
 const LONGEST_PING: u32 = 1 << 20;
@@ -226,7 +227,7 @@ impl Roles {
                 if writer.retry_longer.is_some_and(|time| now >= time)
                     && pending_sends(host, qpn) == 0 =>
             {
-                (writer.len, writer.round) = (2 * writer.len, 1);
+                (writer.len, writer.round) = (next_guess(writer.target, writer.len), 1);
                 writer.retry_longer = (writer.len < *SIZES.end()).then_some(now + WRITE_PAUSE);
                 writer.write(qpn, host);
             }
@@ -238,7 +239,7 @@ impl Roles {
 impl Part {
     fn fail(&mut self, host: &mut Host, completion: &Completion) {
         let (qpn, status) = (completion.qpn, completion.status);
-        self.role = None;
+        let role = self.role.take();
         let is_ours = !matches!(completion.kind, WorkKind::Receive | WorkKind::ReceiveWrite);
         match completion
             .violation
@@ -250,15 +251,34 @@ impl Part {
                 )));
                 reopen(host, qpn);
             }
-            Some(why) => host.say(Notice::broken(
-                why.rule(),
-                format!(
-                    "our {:?} on QP {qpn} failed with {status}: {why}",
-                    completion.kind
-                ),
-            )),
+            Some(why) => {
+                let kind = completion.kind;
+                let message = format!("our {kind:?} on QP {qpn} failed with {status}: {why}");
+                let notice = Notice::broken(why.rule(), message);
+                host.say(match role {
+                    Some(Role::Writer(writer)) if !writer.answered => notice.with_fix(
+                        "Give us the client's -s with --size: we may have written past its buffer.",
+                    ),
+                    _ => notice,
+                });
+            }
             None => {}
         }
+    }
+}
+
+/// The smallest size that an `ib_write_lat` client with this buffer can have, or a page.
+///
+/// Its address lies one message, or at least a page, behind the start of a page.
+pub(super) fn first_guess(target: Remote, page: u32) -> u32 {
+    page.saturating_add((target.va % u64::from(page.max(1))) as u32)
+}
+
+/// A WRITE that is too long ends the test, so only a size of whole pages is taken for a power of two.
+fn next_guess(target: Remote, len: u32) -> u32 {
+    match target.va.is_multiple_of(SMALLEST_PAGE.into()) {
+        true => 2 * len,
+        false => len + SMALLEST_PAGE,
     }
 }
 
@@ -394,4 +414,21 @@ fn ping(
         _ => {}
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn guesses_meet_the_size_of_a_latency_client_without_passing_it() {
+        for size in [2, 4096, 4097, 10_001, 65_536, 100_000] {
+            let len = size.max(SMALLEST_PAGE);
+            let va = 0x7f00_0000_0000 + u64::from(len);
+            let target = Remote { va, rkey: 1 };
+            let first = Some(first_guess(target, SMALLEST_PAGE));
+            let mut guesses = std::iter::successors(first, |last| Some(next_guess(target, *last)));
+            assert_eq!(guesses.find(|guess| *guess >= size), Some(len));
+        }
+    }
 }
