@@ -21,3 +21,11 @@ pub mod capture {
 pub mod launch {
     pub use crate::device::launch::{explains, interface, open_device};
 }
+
+/// What the interop table sends its hand-made packets with.
+pub mod probe {
+    pub use crate::device::probe::*;
+    pub use crate::link::{Filter, PacketLink, PacketOptions, own_mac};
+    pub use crate::rules::{Access, QpState};
+    pub use crate::wire::{Gid, Mac, Mtu, Opcode, Psn, Qpn, Vlan, Vlans};
+}

@@ -8,7 +8,9 @@ pub mod target;
 
 pub mod responder;
 
+pub mod probe;
 pub mod replay;
+
 pub mod shadow;
 pub mod verbs;
 

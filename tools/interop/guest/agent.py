@@ -28,11 +28,7 @@ STEP_MASKS = {
     "UC": (0x39, 0x101181, 0x10001),
     "UD": (0x71, 0x1, 0x10001),
 }
-OPCODES = {
-    "write": enums.IBV_WR_RDMA_WRITE,
-    "read": enums.IBV_WR_RDMA_READ,
-    "fetch-add": enums.IBV_WR_ATOMIC_FETCH_AND_ADD,
-}
+OPCODES = {"write": enums.IBV_WR_RDMA_WRITE, "read": enums.IBV_WR_RDMA_READ}
 
 
 @dataclass
@@ -108,10 +104,7 @@ class Endpoint:
     def post(self, operation: str, offset: int, length: int, va: int, rkey: int) -> None:
         piece = SGE(self.region.buf + offset, length, self.region.lkey)
         request = SendWR(opcode=OPCODES[operation], num_sge=1, sg=[piece], send_flags=enums.IBV_SEND_SIGNALED)
-        if operation == "fetch-add":
-            request.set_wr_atomic(rkey, va, 1)
-        else:
-            request.set_wr_rdma(rkey, va)
+        request.set_wr_rdma(rkey, va)
         self.qp.post_send(request)
 
     def progress(self) -> Json:
@@ -147,7 +140,7 @@ class Agent:
             return getattr(self.endpoints[request.pop("qpn")], command)(**request)
         endpoint = Endpoint(self.context, Setup(**request))
         self.endpoints[endpoint.qp.qp_num] = endpoint
-        return {"qpn": endpoint.qp.qp_num, "va": endpoint.region.buf, "rkey": endpoint.region.rkey}
+        return endpoint.qp.qp_num, endpoint.region.buf, endpoint.region.rkey
 
 
 def main(host: str, port: int) -> None:

@@ -16,8 +16,25 @@ pub struct Network {
     pub guest: &'static str,
     /// An address that nobody has, for `--ip`.
     pub spare: &'static str,
+    /// The address of the sender of hand-made packets.
+    pub hand: &'static str,
     /// The index of `guest` among rxe's GIDs.
     pub gid_index: u8,
+}
+
+impl Network {
+    pub fn is_tagged(self) -> bool {
+        [VLAN_IPV4, VLAN_IPV6].contains(&self)
+    }
+
+    /// The responder's address: on a VLAN one of its own, and otherwise the host's.
+    pub fn responder(self) -> &'static str {
+        if self.is_tagged() {
+            self.spare
+        } else {
+            self.host
+        }
+    }
 }
 
 pub const IPV4: Network = Network {
@@ -25,6 +42,7 @@ pub const IPV4: Network = Network {
     host: "198.18.0.1",
     guest: "198.18.0.2",
     spare: "198.18.0.9",
+    hand: "198.18.0.8",
     gid_index: 1,
 };
 pub const IPV6: Network = Network {
@@ -32,6 +50,7 @@ pub const IPV6: Network = Network {
     host: "fd18::1",
     guest: "fd18::2",
     spare: "fd18::9",
+    hand: "fd18::8",
     gid_index: 2,
 };
 /// Use `spare`: the host has its address only if its kernel has VLAN devices.
@@ -40,6 +59,7 @@ pub const VLAN_IPV4: Network = Network {
     host: "198.18.1.1",
     guest: "198.18.1.2",
     spare: "198.18.1.9",
+    hand: "198.18.1.8",
     gid_index: 3,
 };
 pub const VLAN_IPV6: Network = Network {
@@ -47,6 +67,7 @@ pub const VLAN_IPV6: Network = Network {
     host: "fd18:1::1",
     guest: "fd18:1::2",
     spare: "fd18:1::9",
+    hand: "fd18:1::8",
     gid_index: 4,
 };
 pub const VLAN_ID: u16 = 100;

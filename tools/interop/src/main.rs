@@ -1,11 +1,13 @@
 //! The interop table: softroce against Linux's rdma_rxe, in the lab. See docs/interop.md.
 
+mod agent;
 mod lab;
 mod perftest;
 mod process;
 mod responder;
 mod rows;
 mod table;
+mod targets;
 mod trial;
 mod wait;
 

@@ -108,6 +108,11 @@ impl Perftest {
 /// The responder executed every request of these runs, and each only once.
 pub fn all_executed(summary: &Summary, runs: &[Perftest]) -> Result<()> {
     summary.executed(runs.iter().map(Perftest::request_packets).sum())?;
+    all_counted(summary, runs)
+}
+
+/// The responder counted each WRITE, READ and atomic of these runs once.
+pub fn all_counted(summary: &Summary, runs: &[Perftest]) -> Result<()> {
     for operation in ["write", "read", "atomic"] {
         let runs = runs.iter().filter(|run| run.test.starts_with(operation));
         let counter = format!("rx_{operation}_requests");

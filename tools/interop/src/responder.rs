@@ -11,6 +11,11 @@ use serde_json::Value;
 use crate::process::Process;
 use crate::trial::Trial;
 
+/// The file that [`check_recording`] reads.
+pub const RECORDING: &str = "own.pcapng";
+/// The rules that right traffic breaks when frames are lost.
+pub const RECOVERY: [&str; 2] = ["psn.ahead", "psn.duplicate"];
+
 #[derive(Debug)]
 pub struct Responder {
     pub process: Process,
@@ -43,6 +48,21 @@ impl Responder {
         let summary = Summary::deserialize(last.context("the last event is not a summary")?)?;
         Ok(Summary { events, ..summary })
     }
+}
+
+/// `softroce check` finds no error in what the responder recorded with `--pcap`.
+pub fn check_recording(trial: &Trial<'_>) -> Result<()> {
+    let output = trial
+        .host(&format!("softroce check {RECORDING} --json"))?
+        .succeed()?;
+    let report: Value = serde_json::from_str(&output)?;
+    let packets = &report["packets"];
+    ensure!(
+        packets["roce"].as_u64() > Some(0) && packets["icrc_good"] == packets["roce"],
+        "the recording holds {packets}"
+    );
+    trial.note(format!("{} recorded packets pass check", packets["roce"]));
+    Ok(())
 }
 
 type Counts = BTreeMap<String, u64>;

@@ -1,12 +1,24 @@
 //! The rows, in one file for each subject.
 
+mod cases;
+mod data;
 mod doctor;
 mod perftest;
+mod server;
+mod tshark;
 mod verbs;
 
 use crate::table::Row;
 
 pub fn all() -> Vec<Row> {
-    let subjects = [perftest::rows(), doctor::rows(), verbs::rows()];
+    let subjects = [
+        perftest::rows(),
+        data::rows(),
+        cases::rows(),
+        server::rows(),
+        tshark::rows(),
+        doctor::rows(),
+        verbs::rows(),
+    ];
     subjects.into_iter().flatten().collect()
 }

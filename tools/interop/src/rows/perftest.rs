@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 
 use crate::lab::{HOST_CONTROL, IPV4, IPV6, Network, VLAN_IPV4, VLAN_IPV6};
 use crate::perftest::{Perftest, all_executed};
-use crate::responder::Responder;
+use crate::responder::{RECORDING, RECOVERY, Responder, check_recording};
 use crate::table::Row;
 use crate::trial::Trial;
 
@@ -105,20 +105,21 @@ fn variations() -> [Row; 7] {
 fn served(name: &str, options: &str, runs: impl Into<Vec<Perftest>>) -> Row {
     let (options, runs) = (options.to_owned(), runs.into());
     Row::new(format!("perftest/{name}"), move |trial| {
-        let responder = Responder::start(trial, &options)?;
+        let responder = Responder::start(trial, &format!("{options} --pcap {RECORDING}"))?;
         runs.iter().try_for_each(|run| run.run_client(trial))?;
         let summary = responder.stop()?;
         trial.note(format!("{} packets", summary.outcome("executed")));
-        all_executed(summary.clean()?, &runs)
+        all_executed(summary.clean()?, &runs)?;
+        check_recording(trial)
     })
 }
 
 /// The responder answers ARP, ND and TCP itself.
 fn own_address(network: Network) -> Row {
-    let server = if [IPV4, IPV6].contains(&network) {
-        IPV4.spare
-    } else {
+    let server = if network.is_tagged() {
         VLAN_IPV4.spare
+    } else {
+        IPV4.spare
     };
     let mut options = format!("--ip {server}");
     if network.spare != server {
@@ -147,7 +148,7 @@ fn with_loss(trial: &Trial<'_>, test: &'static str, network: Network, mtu: u64) 
         options: if test.ends_with("_bw") { "-t 4" } else { "" },
         ..plain
     };
-    let responder = Responder::start(trial, "--dump regions")?;
+    let responder = Responder::start(trial, &format!("--dump regions --pcap {RECORDING}"))?;
     trial.lab.lose(2)?;
     run.run_client(trial)?;
     let summary = responder.stop()?;
@@ -168,10 +169,8 @@ fn with_loss(trial: &Trial<'_>, test: &'static str, network: Network, mtu: u64) 
             run.iterations
         );
     }
-    all_executed(
-        summary.no_false_alarm(&["psn.ahead", "psn.duplicate"])?,
-        &[run],
-    )
+    all_executed(summary.no_false_alarm(&RECOVERY)?, &[run])?;
+    check_recording(trial)
 }
 
 /// Over all the dumped regions, since perftest spreads its additions over many words.
