@@ -206,7 +206,7 @@ impl Watch {
             }
             (Content::Tcp(tcp), Some(ip)) => {
                 let is_handshake = self.tcp.observe(&ip, &tcp, &mut self.tracker, &mut judge);
-                if let Some(ethernet) = frame.ethernet.filter(|_| is_handshake) {
+                if let Some(ethernet) = observation.link_of(&frame).filter(|_| is_handshake) {
                     self.surroundings.note_mac(ip.source, ethernet.source);
                 }
             }
@@ -245,6 +245,8 @@ impl Watch {
         flow.last = judge.place;
         for key in &judge.findings.touched {
             if !flow.findings.contains(key) {
+                // One that was withdrawn comes back under a new key.
+                flow.findings.retain(|known| judge.findings.stands(*known));
                 flow.findings.push(*key);
             }
         }
@@ -285,18 +287,13 @@ impl Watch {
         flow.packets += 1;
         if flow.packets == 1 {
             flow.source_port = stated.udp.map(|udp| udp.source_port);
-            let known = judge
-                .subject
-                .path
-                .destination
-                .and_then(|to| self.surroundings.mac_of(to));
-            if let Some((expected, ethernet)) = known
-                .zip(frame.ethernet)
-                .filter(|_| observation.own_mac.is_none())
-            {
-                flow.habits
-                    .suspect_mac(expected, ethernet.destination, judge.place);
-            }
+        }
+        if observation.own_mac.is_none()
+            && let Some(ethernet) = observation.link_of(frame)
+        {
+            let heard = || self.surroundings.mac_of(judge.subject.path.destination?);
+            flow.habits
+                .watch_mac(ethernet.destination, heard, judge.place);
         }
         let misdirected = stated
             .udp

@@ -21,6 +21,8 @@ pub fn split(frame: &Frame<'_>, roce: &Roce<'_>, start: Start) -> Option<Vec<Vec
         .find(is_sibling)?;
     let end = roce.offset + roce.len;
     let mut joined = frame.bytes.get(..end)?.to_vec();
+    // The checksum is that of the whole, and was never on the wire.
+    joined[udp.offset + 6..][..2].fill(0);
     let mut frames = Vec::new();
     Coalesced::of(frame, NonZeroUsize::new(len)?)?
         .split(&mut joined, end, |frame| frames.push(frame.to_vec()));

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use crate::connect::handshake::Tool;
 use crate::connect::spec::{QpSpec, RegionSpec};
-use crate::rules::{Access, Key, QpState};
+use crate::rules::{Access, QpState};
 use crate::wire::cm::QpAttributes;
 use crate::wire::{Mtu, Psn, Qpn, Transport};
 
@@ -73,14 +73,6 @@ impl Region {
             start,
             len: None,
             access: None,
-        }
-    }
-
-    pub(super) fn key(self) -> Key {
-        Key::Grants {
-            start: Some(self.start),
-            len: self.len,
-            access: self.access,
         }
     }
 }

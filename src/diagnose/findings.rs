@@ -3,7 +3,7 @@
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::flows::FlowId;
 use super::{Excerpt, Finding, FindingKey, FollowOn, Place, Reason, Refused, Subject};
@@ -12,6 +12,8 @@ use crate::wire::Nak;
 
 /// Errors and the rest are capped apart, so that notes never crowd out an error.
 pub const MAX_FINDINGS: usize = 2048;
+/// Beyond so many, each must be disproved anew.
+const MAX_DISPROVED: usize = 1 << 16;
 const MAX_CAUSES: usize = 4;
 
 /// What tells one finding from another.
@@ -106,8 +108,6 @@ pub struct Draft {
     pub refused: Option<Refused>,
     pub excerpt: Option<Excerpt>,
     follow_ons: Vec<(FollowOn, &'static str)>,
-    /// The peer took such a packet, so the rule is not raised again for this flow.
-    disproved: bool,
     /// Which cap it counts toward.
     began_as_error: bool,
 }
@@ -197,6 +197,8 @@ pub fn counted(count: u64, noun: &str) -> String {
 pub struct Findings {
     drafts: BTreeMap<FindingKey, Draft>,
     by_topic: FxHashMap<Topic, FindingKey>,
+    /// The peer took such a packet, so these are not raised again.
+    disproved: FxHashSet<Topic>,
     next_key: u64,
     errors: usize,
     /// Rises whenever a finding is new.
@@ -216,9 +218,10 @@ impl Findings {
     ) -> Option<(FindingKey, &mut Draft)> {
         let key = match self.by_topic.get(&topic) {
             Some(&key) => key,
+            None if self.disproved.contains(&topic) => return None,
             None => self.open(topic, place, claim())?,
         };
-        let draft = self.drafts.get_mut(&key).filter(|d| !d.disproved)?;
+        let draft = self.drafts.get_mut(&key)?;
         draft.count += count;
         if place.frame < draft.first.frame {
             draft.first = place;
@@ -242,7 +245,6 @@ impl Findings {
             refused: None,
             excerpt: None,
             follow_ons: Vec::new(),
-            disproved: false,
         };
 
         let others = self.drafts.len() - self.errors;
@@ -273,11 +275,15 @@ impl Findings {
     }
 
     pub fn get(&mut self, key: FindingKey) -> Option<&mut Draft> {
-        self.drafts.get_mut(&key).filter(|draft| !draft.disproved)
+        self.drafts.get_mut(&key)
     }
 
     pub fn has(&self, topic: &Topic) -> bool {
-        self.by_topic.contains_key(topic)
+        self.by_topic.contains_key(topic) || self.disproved.contains(topic)
+    }
+
+    pub fn stands(&self, key: FindingKey) -> bool {
+        self.drafts.contains_key(&key)
     }
 
     pub fn is_error(&self, key: FindingKey) -> bool {
@@ -339,18 +345,20 @@ impl Findings {
 
     /// Takes a finding back for good.
     pub fn disprove(&mut self, key: FindingKey) {
-        if let Some(draft) = self.drafts.get_mut(&key) {
-            draft.disproved = true;
+        if self.disproved.len() == MAX_DISPROVED {
+            self.disproved.clear();
         }
+        self.disproved
+            .extend(self.drafts.get(&key).map(|draft| draft.topic));
+        self.withdraw(key);
     }
 
-    pub fn standing(&self) -> impl Iterator<Item = (FindingKey, &Draft)> {
-        let drafts = self.drafts.iter().filter(|(_, draft)| !draft.disproved);
-        drafts.map(|(key, draft)| (*key, draft))
+    fn standing(&self) -> impl Iterator<Item = (FindingKey, &Draft)> {
+        self.drafts.iter().map(|(key, draft)| (*key, draft))
     }
 
     pub fn to_vec(&self) -> Vec<Finding> {
-        let stands = |key: &FindingKey| self.drafts.get(key).is_some_and(|d| !d.disproved);
+        let stands = |key: &FindingKey| self.stands(*key);
         let mut findings: Vec<_> = self
             .standing()
             .map(|(key, draft)| draft.finding(key, draft.behind.filter(stands)))

@@ -10,7 +10,7 @@ use super::stream::{Setting, Stream};
 use super::terms::Terms;
 use super::unknowns::Unknowns;
 use super::{FindingKey, Path, Place, Reason, Seat, Subject};
-use crate::wire::{Mtu, Qpn, Transport};
+use crate::wire::{Mtu, Psn, Qpn, Transport};
 
 pub const MAX_FLOWS: usize = 1 << 14;
 /// How many flows between the same two addresses are searched for a partner.
@@ -46,6 +46,8 @@ pub struct Flow {
     pub stray: Option<Stray>,
     /// The flow whose requests this one answers.
     pub partner: Option<FlowId>,
+    /// That of the newest answer for which no requests were known.
+    pub unpaired_psn: Option<Psn>,
     /// How many connections had been announced when it was last placed.
     pub epoch: u64,
     pub transport: Option<Transport>,
@@ -88,6 +90,7 @@ impl Flow {
             terms: Terms::default(),
             stray: None,
             partner: None,
+            unpaired_psn: None,
             epoch: 0,
             transport: None,
             mtu_sent: None,
@@ -125,7 +128,6 @@ impl Flow {
             terms: &self.terms,
             mtu: self.mtu(),
             lossy: conditions.last_gap.is_some_and(|gap| gap + 1 >= from_frame),
-            depth: conditions.depth,
         };
         (&mut self.stream, setting)
     }

@@ -7,7 +7,7 @@ use etherparse::checksum::Sum16BitWords;
 use super::findings::{Claim, Tally};
 use super::judge::Judge;
 use super::marks::Field;
-use super::{FindingKey, Place, Reason};
+use super::{FindingKey, Place};
 use crate::rules::{Cause, Rule, Severity, Violation};
 use crate::wire::{Frame, Gid, Ip, Mac, Operation, Packet, Roce, Transport, Udp};
 
@@ -20,6 +20,7 @@ pub struct Habits {
     unasked: Option<(Place, u64)>,
     has_asked: bool,
     warned: Option<FindingKey>,
+    has_shown_mac: bool,
     /// The frames go to another MAC than the one that the peer was heard from.
     odd_mac: Option<(Violation, Place)>,
 }
@@ -78,9 +79,12 @@ impl Habits {
     }
 
     /// Routers and bonds answer from other MACs than they take, so this alone proves nothing.
-    pub fn suspect_mac(&mut self, expected: Mac, actual: Mac, place: Place) {
-        self.odd_mac =
-            (expected != actual).then_some((Violation::MacWrong { expected, actual }, place));
+    pub fn watch_mac(&mut self, actual: Mac, heard: impl FnOnce() -> Option<Mac>, place: Place) {
+        if !std::mem::replace(&mut self.has_shown_mac, true) {
+            let expected = heard().filter(|expected| *expected != actual);
+            self.odd_mac =
+                expected.map(|expected| (Violation::MacWrong { expected, actual }, place));
+        }
     }
 
     pub fn settle(&mut self, was_answered: bool, judge: &mut Judge<'_>) {

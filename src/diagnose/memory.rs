@@ -127,6 +127,8 @@ impl Flow {
             [only] => Some(*only),
             _ => offered.iter().take(MAX_COMPARED).find(fits).copied(),
         };
+        // The user knows more of a region than a handshake says.
+        let meant = meant.map(|region| *memory.by_key.get(&region.rkey).unwrap_or(&region));
         let causes = || {
             meant.map_or(Vec::new(), |region| {
                 causes::rkey(rkey, &region, &self.terms)

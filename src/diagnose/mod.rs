@@ -21,6 +21,8 @@ mod stream;
 mod summary;
 mod surroundings;
 mod terms;
+#[cfg(test)]
+mod tests;
 mod tracker;
 mod unknowns;
 

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::{FindingKey, Seat};
 use crate::connect::spec::Declared;
-use crate::wire::{Icrc, Mac, ROCE_PORT, Start};
+use crate::wire::{Ethernet, Frame, Icrc, Mac, ROCE_PORT, Start};
 
 #[derive(Clone, Debug)]
 pub struct Options {
@@ -86,6 +86,12 @@ impl<'a> Observation<'a> {
             own_mac: None,
             outbound: false,
         }
+    }
+
+    /// Its Ethernet header, if the MACs can be judged. Behind another header, such as Linux's
+    /// cooked one, the capture's reader may have made them up.
+    pub(super) fn link_of(&self, frame: &Frame<'_>) -> Option<Ethernet> {
+        frame.ethernet.filter(|_| self.offset == 0)
     }
 }
 

@@ -193,6 +193,12 @@ impl Registry {
         }
     }
 
+    /// Keeps the entry, but no new flow finds it.
+    pub fn shelve(&mut self, id: ConnectionId) {
+        self.supersede(id);
+        self.recent.retain(|other| *other != id);
+    }
+
     pub fn remove(&mut self, id: ConnectionId) {
         self.unlist(id);
         self.entries.remove(&id);

@@ -3,15 +3,14 @@
 
 use super::flows::{Conditions, Flow};
 use super::judge::Judge;
-use super::marks::Field;
 use super::memory::Memory;
 use super::stream::Sent;
 use super::unknowns::Unknowns;
-use super::{Origin, Reason, causes};
+use super::{Origin, causes};
 use crate::rules::delivery::DELIVERY_CHECKS;
 use crate::rules::request::{self, REQUEST_CHECKS};
 use crate::rules::{
-    Cause, Check, Evidence, Facts, OpenMessage, PacketCheck, ReadLoad, Receive, Rule, Violation,
+    Cause, Evidence, Facts, OpenMessage, PacketCheck, ReadLoad, Receive, Rule, Violation,
 };
 use crate::wire::{DEFAULT_PKEY, Extension, Mtu, Opcode, Operation, Packet, Position, Transport};
 
@@ -90,8 +89,14 @@ impl Flow {
         }
         let mut meant = *packet;
         if failures(&REQUEST_CHECKS, packet, &facts).next().is_some() {
-            self.mend_shape(&mut meant, &facts, judge);
-            self.judge_faulty(&meant, facts, memory, judge);
+            match request::opcode_known(packet, &facts).violation() {
+                // With no known headers, the other checks have nothing to go by.
+                Some(violation) => self.blame_shape(violation, packet, judge),
+                None => {
+                    self.mend_shape(&mut meant, &facts, judge);
+                    self.judge_faulty(&meant, facts, memory, judge);
+                }
+            }
         } else if let Some(region) = region {
             self.judge_open_region(packet, region, judge);
         }
@@ -161,6 +166,11 @@ impl Flow {
     fn mend_shape(&self, packet: &mut Packet<'_>, facts: &Facts, judge: &mut Judge<'_>) {
         self.mend_pad(packet, judge);
         let opcode = packet.opcode();
+        // Another path MTU is a fault of its own.
+        let facts = &Facts {
+            mtu: self.mtu_sent.or(facts.mtu),
+            ..*facts
+        };
         if opcode.operation() != Operation::Write || fits_lengths(packet, facts) {
             return;
         }

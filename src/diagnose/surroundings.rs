@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use super::findings::{Claim, Tally};
 use super::judge::Judge;
 use super::marks::Field;
-use super::{MAX_EXCHANGES, Path, Place, Reason, Subject, counted};
+use super::{MAX_EXCHANGES, Path, Place, Subject, counted};
 use crate::rules::{Cause, Evidence, Rule, Severity};
 use crate::wire::{Arp, Content, DEFAULT_PKEY, Frame, Icmp, Icrc, Ip, Mac, Operation, Start, Udp};
 
@@ -173,11 +173,13 @@ pub fn as_misdirected<'a>(
     let looks_right = bth.opcode.operation() != Operation::Reserved
         && bth.version == 0
         && bth.pkey == DEFAULT_PKEY;
-    let is_near = port_cause(udp, roce_port).is_some()
+    let is_near = || {
+        port_cause(udp, roce_port).is_some()
         || udp.destination_port.abs_diff(roce_port) <= 2
         // The port's digits, read as hex.
-        || format!("{:x}", udp.destination_port).parse() == Ok(roce_port);
-    (looks_right && (is_near || roce.icrc() == Icrc::Good)).then_some(parsed)
+        || format!("{:x}", udp.destination_port).parse() == Ok(roce_port)
+    };
+    (looks_right && (is_near() || roce.icrc() == Icrc::Good)).then_some(parsed)
 }
 
 fn port_cause(udp: Udp, roce_port: u16) -> Option<Cause> {

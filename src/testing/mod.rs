@@ -3,11 +3,27 @@
 pub mod namespace;
 
 use std::io::Write;
+use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 /// The same numbers in every run.
 pub fn seeded() -> fastrand::Rng {
     fastrand::Rng::with_seed(4791)
+}
+
+/// The seeds of a random test: those that `SOFTROCE_SEEDS` gives, or else the usual ones.
+pub fn seeds(usual: Range<u64>) -> Range<u64> {
+    let Ok(text) = std::env::var("SOFTROCE_SEEDS") else {
+        return usual;
+    };
+    let number = |text: &str| {
+        text.parse::<u64>()
+            .expect("SOFTROCE_SEEDS is N or FROM..TO")
+    };
+    match text.split_once("..") {
+        Some((from, to)) => number(from)..number(to),
+        None => number(&text)..number(&text) + 1,
+    }
 }
 
 /// Says that the running test did nothing, past the harness's capture of output.

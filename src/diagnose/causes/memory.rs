@@ -1,5 +1,7 @@
 //! Why a key or an address is wrong.
 
+use std::fmt;
+
 use super::if_fits;
 use crate::diagnose::stream::Sent;
 use crate::diagnose::terms::Terms;
@@ -60,13 +62,13 @@ pub fn address(target: Reth, region: &Region, terms: &Terms) -> Vec<Reason> {
         return vec![overrun];
     }
     let mut fitting: Vec<(u64, Reason)> = Vec::new();
-    let mut try_out = |meant: u64, home: &Region, cause, how: &str| {
+    let mut try_out = |meant: u64, home: &Region, cause, how: fmt::Arguments<'_>| {
         if let Some(offset) = offset_in(meant, home) {
             let whole = match meant - home.start {
                 0 => format!("the region's address {meant:#x}"),
                 _ => format!("{meant:#x}, an address in the region"),
             };
-            let detail = format!("{va:#x} is {}", how.replace("{}", &whole));
+            let detail = format!("{va:#x} is {}", how.to_string().replace("{}", &whole));
             fitting.push((offset, Reason::new(cause, detail)));
         }
     };
@@ -77,37 +79,37 @@ pub fn address(target: Reth, region: &Region, terms: &Terms) -> Vec<Reason> {
         // The region may straddle the boundary. So few bits as 24 fit by chance, unless exactly.
         let offset = va.wrapping_sub(start) & ((1 << bits) - 1);
         if bits >= 32 || offset == 0 && va != 0 {
-            let how = format!("the low {bits} bits of {{}}");
-            try_out(start.wrapping_add(offset), region, Cause::VaTruncated, &how);
+            let how = format_args!("the low {bits} bits of {{}}");
+            try_out(start.wrapping_add(offset), region, Cause::VaTruncated, how);
         }
     }
     try_out(
         va.rotate_left(32),
         region,
         Cause::VaHalvesSwapped,
-        "{} with its halves swapped",
+        format_args!("{{}} with its halves swapped"),
     );
     try_out(
         va.swap_bytes(),
         region,
         Cause::VaByteSwapped,
-        "{} with its bytes swapped",
+        format_args!("{{}} with its bytes swapped"),
     );
     let each_half = va.swap_bytes().rotate_left(32);
     try_out(
         each_half,
         region,
         Cause::VaByteSwapped,
-        "{} with the bytes of each half swapped",
+        format_args!("{{}} with the bytes of each half swapped"),
     );
-    let how = format!("an offset into the region, which begins at {start:#x}");
-    try_out(start.wrapping_add(va), region, Cause::VaOffset, &how);
+    let how = format_args!("an offset into the region, which begins at {start:#x}");
+    try_out(start.wrapping_add(va), region, Cause::VaOffset, how);
     for own in &terms.sender().regions {
         try_out(
             va,
             own,
             Cause::VaOwnSide,
-            &format!("in the sender's own region; the peer's is at {start:#x}"),
+            format_args!("in the sender's own region; the peer's is at {start:#x}"),
         );
     }
     for stale in &terms.stale_regions {
@@ -115,7 +117,7 @@ pub fn address(target: Reth, region: &Region, terms: &Terms) -> Vec<Reason> {
             va,
             stale,
             Cause::VaStale,
-            &format!("from an earlier connection; this one's region is at {start:#x}"),
+            format_args!("from an earlier connection; this one's region is at {start:#x}"),
         );
     }
     // Of two that fit alike, an offset is the simpler story.

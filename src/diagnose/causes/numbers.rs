@@ -63,11 +63,20 @@ pub fn first_psn(actual: Psn, agreed: Psn, terms: &Terms) -> Vec<Reason> {
     /// So many first packets may be missing from a capture.
     const MISSED: u32 = 8;
     let is_behind = actual.is_before(agreed);
-    let is_far = actual.since(agreed).min(agreed.since(actual)) > 8 * MISSED;
-    let starts_at = |start: Psn| match is_far {
-        true => actual.since(start) < MISSED && start != agreed,
-        false => actual == start && (is_behind || actual.since(agreed) > MISSED),
-    };
+    let distance = actual.since(agreed).min(agreed.since(actual));
+    let is_far = distance > 8 * MISSED;
+    let candidates = [Psn::new(0)]
+        .into_iter()
+        .chain(terms.receiver().first_psn)
+        .chain(terms.stale_psns.iter().copied());
+    let missed = candidates
+        .map(|start| actual.since(start))
+        .min()
+        .filter(|missed| match missed {
+            0 => is_far || is_behind,
+            _ => *missed < MISSED && distance > 1 << 16,
+        });
+    let starts_at = |start: Psn| missed == Some(actual.since(start));
     let other = terms.receiver().first_psn.filter(|psn| starts_at(*psn));
     let reasons = [
         other.map(|other| {
@@ -94,7 +103,6 @@ pub fn first_psn(actual: Psn, agreed: Psn, terms: &Terms) -> Vec<Reason> {
             || format!("{actual} is the low 16 bits of the agreed PSN {agreed}"),
         ),
         if_fits(is_behind, Cause::PsnStartBehind, || {
-            let distance = agreed.since(actual);
             format!(
                 "the sender starts {distance} behind the agreed PSN, so the responder takes its requests for repeats"
             )

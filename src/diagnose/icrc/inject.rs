@@ -4,7 +4,7 @@
 //! CRC goes bit by bit.
 
 use crate::rules::Cause;
-use crate::wire::{Frame, ROCE_PORT, Start, ipv4_checksum};
+use crate::wire::{Envelope, Frame, ROCE_PORT, ROCE_V1_ETHERTYPE, Start, Udp, ipv4_checksum};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Mistake {
@@ -135,6 +135,17 @@ pub fn apply(frame: &[u8], mistakes: &[Mistake]) -> Vec<u8> {
         sent.splice(at..at, icrc);
     }
     sent
+}
+
+/// The packet of an IPv6 frame from this envelope, as RoCE v1 sends it.
+pub fn as_roce_v1(envelope: &Envelope, frame: &[u8]) -> Vec<u8> {
+    let (ip, bth) = (envelope.ip_offset(), envelope.bth_offset());
+    let (mut frame, len) = (frame.to_vec(), frame.len() - bth);
+    frame.drain(bth - Udp::LEN..bth);
+    put(&mut frame, ip - 2, ROCE_V1_ETHERTYPE);
+    put(&mut frame, ip + 4, len as u16);
+    frame[ip + 6] = 0x1b;
+    apply(&frame, &[])
 }
 
 fn put(bytes: &mut [u8], offset: usize, value: u16) {

@@ -10,10 +10,9 @@ use crate::diagnose::judge::Judge;
 use crate::diagnose::marks::Field;
 use crate::diagnose::tracker::Tracker;
 use crate::diagnose::{
-    Connection, ConnectionId, End, FindingKey, MAX_EXCHANGES, Origin, Path, Place, Region, Seat,
-    Subject,
+    Connection, ConnectionId, FindingKey, MAX_EXCHANGES, Origin, Path, Place, Region, Seat, Subject,
 };
-use crate::rules::{Rule, Severity};
+use crate::rules::Rule;
 use crate::wire::cm::{
     BadMad, CommId, Mad, Message, Rej, RejectReason, Rep, Req, ServiceId, SidrStatus, UnusableReq,
     qp_attributes,
@@ -102,7 +101,10 @@ impl CmExchanges {
                     is_answered: false,
                     connection: None,
                 };
-                self.exchanges.insert(key, exchange);
+                let replaced = self.exchanges.insert(key, exchange);
+                if let Some(id) = replaced.and_then(|exchange| exchange.connection) {
+                    self.talks.remove(&id);
+                }
             }
         }
     }

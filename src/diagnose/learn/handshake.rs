@@ -7,7 +7,7 @@ use crate::diagnose::findings::{Claim, Tally};
 use crate::diagnose::judge::Judge;
 use crate::diagnose::tracker::Tracker;
 use crate::diagnose::{Connection, ConnectionId, End, Origin, Path, Region, Seat, Subject};
-use crate::rules::{Cause, Evidence, Rule};
+use crate::rules::{Cause, Rule};
 use crate::wire::Gid;
 
 #[derive(Debug)]
@@ -21,6 +21,11 @@ pub struct Handshake {
     /// The pairs before this one are complete.
     complete: usize,
     has_complained: bool,
+    /// How many times bytes were missing, in all and up to the client's newest record.
+    gaps: u64,
+    gaps_at_question: u64,
+    /// Records may be missing, so that those with one index need not belong together.
+    is_out_of_step: bool,
 }
 
 impl Handshake {
@@ -32,7 +37,15 @@ impl Handshake {
             pairs: Vec::new(),
             complete: 0,
             has_complained: false,
+            gaps: 0,
+            gaps_at_question: 0,
+            is_out_of_step: false,
         }
+    }
+
+    pub fn skip_gap(&mut self, side: Side) {
+        self.gaps += 1;
+        self.observer.skip_gap(side);
     }
 
     pub fn feed(&mut self, side: Side, bytes: &[u8], tracker: &mut Tracker, judge: &mut Judge<'_>) {
@@ -42,7 +55,7 @@ impl Handshake {
         let observer = std::mem::replace(&mut self.observer, Observer::new(Carrier::Tcp));
         if let Some(learned) = observer.learned() {
             self.complain(learned, judge);
-            self.pass_on(learned, tracker, judge);
+            self.pass_on(side, learned, tracker, judge);
         }
         self.observer = observer;
     }
@@ -72,7 +85,13 @@ impl Handshake {
         }
     }
 
-    fn pass_on(&mut self, learned: &Learned, tracker: &mut Tracker, judge: &mut Judge<'_>) {
+    fn pass_on(
+        &mut self,
+        side: Side,
+        learned: &Learned,
+        tracker: &mut Tracker,
+        judge: &mut Judge<'_>,
+    ) {
         let sides = [&learned.client.records, &learned.server.records];
         let count = sides[0].len().max(sides[1].len());
         self.pairs.resize(count.max(self.pairs.len()), (0, None));
@@ -93,11 +112,27 @@ impl Handshake {
             self.pairs[index].0 = known;
             if learned.connected_by_cm {
                 self.add_regions(records, tracker, judge);
-            } else {
+            } else if self.is_in_step(side, index, learned) {
                 self.pairs[index].1 = Some(self.connect(index, records, learned, tracker, judge));
             }
         }
         self.complete = newest[0].min(newest[1]);
+    }
+
+    /// Where the capture may lack a record, only one that directly answers another is its pair.
+    fn is_in_step(&mut self, side: Side, index: usize, learned: &Learned) -> bool {
+        let (client, server) = (&learned.client, &learned.server);
+        if side == Side::Client {
+            self.gaps_at_question = self.gaps;
+        }
+        let is_pair = client.records.len().min(server.records.len()) > index;
+        let has_opening =
+            learned.tool != Some(Tool::Perftest) || client.version.and(server.version).is_some();
+        let is_answer = side == Side::Server
+            && client.records.len() == index + 1
+            && self.gaps == self.gaps_at_question;
+        self.is_out_of_step |= is_pair && !is_answer && (self.gaps > 0 || !has_opening);
+        !self.is_out_of_step
     }
 
     fn connect(

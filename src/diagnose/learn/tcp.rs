@@ -120,7 +120,7 @@ impl TcpStream {
         let next = self.next[side as usize].get_or_insert(start);
         let seen = next.wrapping_sub(start) as i32;
         if seen < 0 {
-            self.handshake.observer.skip_gap(side);
+            self.handshake.skip_gap(side);
         }
         let fresh = tcp.payload.get(seen.max(0) as usize..).unwrap_or_default();
         if !fresh.is_empty() {

@@ -4,7 +4,6 @@ use super::history::{At, Sent, possible, psn_of};
 use super::losses::missed_by_capture;
 use super::{FAR, Setting, Stream};
 use crate::diagnose::findings::{Claim, Tally};
-use crate::diagnose::flows::FlowId;
 use crate::diagnose::judge::Judge;
 use crate::diagnose::{Place, Subject};
 use crate::rules::response::{self, Awaited};
@@ -91,7 +90,7 @@ impl Stream {
         self.acked = Some(self.acked.map_or(end, |acked| acked.max(end)));
         self.losses.recover(end - 1, judge);
         self.refusals.cover(end);
-        self.stalled.take_if(|(sent, _)| sent.at < end);
+        self.stalled.take_if(|stall| stall.sent.at < end);
         if self.numbering.fault().is_none() {
             let taken = self
                 .presumed

@@ -40,8 +40,6 @@ pub struct Sent {
     pub open: Option<OpenMessage>,
     /// Its first error.
     pub fault: Option<FindingKey>,
-    /// How often it was sent.
-    pub copies: u8,
     /// How many READs and atomics were unanswered when it was sent.
     pub unanswered: u8,
     /// Its newest transmission was captured twice already.
@@ -68,7 +66,6 @@ impl Sent {
             frame,
             open: None,
             fault: None,
-            copies: 1,
             unanswered: 0,
             mirrored: false,
             original: false,

@@ -10,7 +10,7 @@ use super::{Setting, Stream};
 use crate::diagnose::findings::{Claim, Tally};
 use crate::diagnose::judge::Judge;
 use crate::diagnose::report::seen_by_program;
-use crate::diagnose::{FindingKey, Place, Reason};
+use crate::diagnose::{FindingKey, Place};
 use crate::rules::{Cause, Rule, Status, Violation};
 
 /// An older gap is judged by what is known of it so far.
@@ -44,6 +44,8 @@ struct Unheeded {
     place: Place,
     /// The requests beyond that PSN since the NAK, and the first of them.
     sent_after: u64,
+    /// One of them had been sent before.
+    went_back: bool,
     first_after: Option<(At, Place)>,
     blamed: Option<FindingKey>,
 }
@@ -103,6 +105,10 @@ impl Losses {
         if !is_rewound && !self.naked.contains(&sent.at) {
             self.late.get_or_insert((judge.place, 0)).1 += 1;
         }
+    }
+
+    pub fn take_blame(&mut self) -> Option<FindingKey> {
+        self.unheeded.as_mut()?.blamed.take()
     }
 
     /// A request came again.
@@ -203,6 +209,7 @@ impl Stream {
             at,
             place: judge.place,
             sent_after: 0,
+            went_back: false,
             first_after: None,
             blamed: None,
         });
@@ -227,6 +234,7 @@ impl Stream {
         }
         if sent.at > nak.at {
             nak.sent_after += 1;
+            nak.went_back |= sent.at < self.losses.naked.end;
             nak.first_after.get_or_insert((sent.at, judge.place));
             if nak.sent_after > 1 && judge.place.is_later_by(PATIENCE, nak.place) {
                 self.blame_unheeded(setting, judge);
@@ -284,10 +292,17 @@ impl Stream {
         let in_flight = (2 * self.losses.window).max(3);
         let is_late =
             |nak: Unheeded| nak.sent_after > 0 && self.last.is_later_by(PATIENCE, nak.place);
+        // A sniffer that loses packets may have lost the resend too.
+        let is_excused = |nak: Unheeded| {
+            let mut holes = self.losses.holes.iter();
+            holes.any(|hole| {
+                hole.psns.start < nak.at || nak.went_back && hole.psns != (nak.at..nak.at + 1)
+            })
+        };
         if self
             .losses
             .unheeded
-            .is_some_and(|nak| nak.sent_after > in_flight || is_late(nak))
+            .is_some_and(|nak| !is_excused(nak) && (nak.sent_after > in_flight || is_late(nak)))
         {
             self.blame_unheeded(setting, judge);
         }

@@ -8,6 +8,7 @@ mod history;
 mod losses;
 mod numbering;
 mod refusals;
+mod start;
 
 use std::time::Duration;
 
@@ -28,7 +29,7 @@ const FAR: At = 1 << 16;
 const FAR_AFTER_PAUSE: At = 1 << 10;
 const PAUSE: Duration = Duration::from_secs(1);
 /// A requester gives up after seven retries.
-const MOST_TRIES: u8 = 8;
+const MOST_TRIES: u64 = 8;
 
 /// What the stream is judged by.
 #[derive(Clone, Copy, Debug)]
@@ -38,8 +39,6 @@ pub struct Setting<'a> {
     pub mtu: Option<Mtu>,
     /// The observer itself has lost frames since the flow began.
     pub lossy: bool,
-    /// How many requests to remember.
-    pub depth: usize,
 }
 
 #[derive(Debug, Default)]
@@ -50,20 +49,28 @@ pub struct Stream {
     /// The first PSN that no answer has covered.
     acked: Option<At>,
     last: Place,
+    last_at: At,
     /// Retransmissions are under way, from this PSN.
     rewound_to: Option<At>,
     /// The sender's IP ID tells its transmissions apart.
     ids_vary: bool,
     /// Another flow has much the same PSNs, so the answers may be meant for that one.
     pub has_rival: bool,
-    /// A request whose retries ran out, where it was last sent.
-    stalled: Option<(Sent, Place)>,
+    stalled: Option<Stall>,
     /// Findings that rest on what the peer is thought to want. Its ACK of the PSN disproves them.
     presumed: Vec<(FindingKey, Psn)>,
     numbering: numbering::Numbering,
     losses: losses::Losses,
     answers: answers::Answers,
     refusals: refusals::Refusals,
+}
+
+/// The request that the sender keeps going back to, and where it was last sent.
+#[derive(Clone, Copy, Debug)]
+struct Stall {
+    sent: Sent,
+    tries: u64,
+    place: Place,
 }
 
 /// Where a request stands, and what it is to be checked against.
@@ -187,9 +194,11 @@ impl Stream {
             Relation::Repeat(index) => self.repeat(&sent, index, setting, judge),
             Relation::Forgotten => self.losses.resent(judge),
             Relation::Clash(_) => {}
-            Relation::Late(_) => self
-                .losses
-                .fill(&sent, self.rewound_to.is_some(), setting, judge),
+            Relation::Late(_) => {
+                self.numbering.advance(judge);
+                self.losses
+                    .fill(&sent, self.rewound_to.is_some(), setting, judge);
+            }
             Relation::Next => self.advance(&sent, judge),
             Relation::Ahead(from) => {
                 self.advance(&sent, judge);
@@ -199,7 +208,7 @@ impl Stream {
         }
         self.follow_nak(&sent, setting, judge);
         self.follow_refusals(&sent, judge);
-        self.last = judge.place;
+        (self.last, self.last_at) = (judge.place, sent.at);
         if sent.opcode.operation().needs_own_response()
             && setting.terms.receiver().read_depth.is_some()
         {
@@ -282,8 +291,8 @@ impl Stream {
     fn is_mirrored(&self, sent: &Sent, earlier: &Sent, place: Place) -> bool {
         const AT_ONCE: Duration = Duration::from_micros(2);
         let is_at_once = place.since(self.last).is_some_and(|wait| wait <= AT_ONCE);
-        let ids_tell = self.ids_vary || sent.ip_id != 0;
-        sent.ip_id == earlier.ip_id && !earlier.mirrored && (ids_tell || is_at_once)
+        let is_second = !earlier.mirrored && (sent.ip_id != 0 || is_at_once);
+        sent.ip_id == earlier.ip_id && (self.ids_vary || is_second)
     }
 
     fn repeat(&mut self, sent: &Sent, index: usize, setting: Setting<'_>, judge: &mut Judge<'_>) {
@@ -296,16 +305,24 @@ impl Stream {
             return;
         }
         earlier.ip_id = sent.ip_id;
-        earlier.copies = earlier.copies.saturating_add(1);
+
         let end_of = |read: &Sent| read.target.map(|t| t.va.wrapping_add(t.len.into()));
         earlier.reshaped |= end_of(earlier) != end_of(sent);
         let earlier = *earlier;
-        let is_unanswered = self.acked.is_none_or(|acked| acked <= earlier.at);
-        if earlier.copies >= MOST_TRIES
-            && is_unanswered
-            && self.stalled.is_none_or(|(s, _)| s.at >= earlier.at)
-        {
-            self.stalled = Some((earlier, judge.place));
+        if sent.at <= self.last_at && self.acked.is_none_or(|acked| acked <= sent.at) {
+            // Only going back to the same PSN uses up the retries.
+            let before = self
+                .stalled
+                .filter(|stall| stall.sent.at == sent.at)
+                .map_or(1, |stall| stall.tries);
+            self.stalled = Some(Stall {
+                sent: Sent {
+                    at: sent.at,
+                    ..earlier
+                },
+                tries: before + 1,
+                place: judge.place,
+            });
         }
         self.rewound_to = Some(self.rewound_to.map_or(sent.at, |at| at.min(sent.at)));
         self.losses.resent(judge);
@@ -330,7 +347,10 @@ impl Stream {
 
     fn settle_stall(&mut self, terms: &Terms, judge: &mut Judge<'_>) {
         let is_moot = self.has_rival || self.refusals.explain_silence();
-        let Some((sent, place)) = self.stalled.filter(|_| !is_moot) else {
+        let Some(Stall { sent, tries, place }) = self
+            .stalled
+            .filter(|stall| stall.tries >= MOST_TRIES && !is_moot)
+        else {
             return;
         };
         let earlier_fault = self.history.sent.iter().find_map(|earlier| earlier.fault);
@@ -345,9 +365,9 @@ impl Stream {
             draft.claim.remarks.push(seen);
             return;
         }
-        let (psn, copies) = (sent.psn(), sent.copies);
+        let psn = sent.psn();
         let text =
-            format!("the request with PSN {psn} was sent {copies} times and never acknowledged");
+            format!("the request with PSN {psn} was sent {tries} times and never acknowledged");
         let claim = Claim::new(Tally::Uncounted, text).remark(seen);
         let claim = match self.was_answered() || terms.shows_both_directions() {
             true => claim,

@@ -1,19 +1,20 @@
-//! A sender's mistakes with PSNs: a wrong first one, and one PSN for two requests.
+//! A sender's mistakes with PSNs: one PSN for two requests, or for all of them.
 
 use std::time::Duration;
 
-use super::history::{At, Relation, Sent, psn_of, unwrap};
-use super::{FAR, Setting, Stream};
+use super::history::{At, Relation, Sent, psn_of};
+use super::start::WrongStart;
+use super::{Setting, Stream};
 use crate::diagnose::connection::compatible;
-use crate::diagnose::findings::{Claim, Tally};
+use crate::diagnose::findings::Tally;
 use crate::diagnose::judge::Judge;
 use crate::diagnose::terms::Terms;
 use crate::diagnose::{FindingKey, Origin, Place, Reason, causes};
-use crate::rules::{Cause, Evidence, Rule, Violation};
-use crate::wire::{Psn, Transport};
+use crate::rules::{Cause, Violation};
+use crate::wire::Psn;
 
 /// One request that is acknowledged so often, and still sent again, is no retransmission.
-const STANDSTILL_ACKS: u8 = 4;
+const STANDSTILL_ACKS: u64 = 3;
 /// Adaptive retransmission is faster than this.
 const STANDSTILL_PACE: Duration = Duration::from_millis(1);
 
@@ -26,22 +27,16 @@ pub struct Numbering {
     pub is_restarted: bool,
     /// The PSN that was next when the stream was restarted, until an answer comes.
     pub before_restart: Option<Psn>,
-    wrong_start: Option<WrongStart>,
-    reuse: Option<FindingKey>,
+    pub wrong_start: Option<WrongStart>,
+    pub reuse: Option<FindingKey>,
+    is_shown_by_answers: bool,
     reused_in_message: bool,
     reused_across_messages: bool,
     has_advanced: bool,
+    /// How many answers there were at the newest repeat, and how many repeats followed a new one.
+    rounds: (u64, u64),
     /// The one request so far, if it looks as if the PSN stood still.
     standstill: Option<(Place, Option<FindingKey>)>,
-}
-
-#[derive(Clone, Copy, Debug)]
-struct WrongStart {
-    key: FindingKey,
-    violation: Violation,
-    is_behind: bool,
-    /// Of the newest ACK among the wrong PSNs.
-    msn: Option<u32>,
 }
 
 impl Numbering {
@@ -90,98 +85,6 @@ impl Numbering {
 }
 
 impl Stream {
-    /// Holds the first request against the agreed PSN.
-    pub(super) fn begin(
-        &mut self,
-        at: At,
-        setting: Setting<'_>,
-        judge: &mut Judge<'_>,
-    ) -> Relation {
-        self.first = Some(at);
-        let (terms, actual) = (setting.terms, psn_of(at));
-        // UC takes any PSN at the start of a message.
-        let is_free =
-            self.numbering.is_restarted || terms.connection.transport == Some(Transport::Uc);
-        let Some(expected) = terms
-            .sender()
-            .first_psn
-            .filter(|psn| !is_free || *psn == actual)
-        else {
-            return Relation::Next;
-        };
-        let agreed = unwrap(expected, at);
-        self.numbering.agreed = Some(agreed);
-        self.numbering.start = Some(agreed);
-        if at == agreed {
-            return Relation::Next;
-        }
-        let (is_behind, causes) = (at < agreed, causes::first_psn(actual, expected, terms));
-        if !is_behind && causes.is_empty() || !judge.is_reliable() {
-            self.numbering.start = self.numbering.start.filter(|_| !is_behind);
-            return if is_behind {
-                Relation::Next
-            } else {
-                Relation::Ahead(agreed)
-            };
-        }
-        let violation = match is_behind {
-            true => Violation::PsnDuplicate { expected, actual },
-            false => Violation::PsnAhead { expected, actual },
-        };
-        self.numbering.start = None;
-        self.numbering.wrong_start = judge.error(violation, || causes).map(|key| WrongStart {
-            key,
-            violation,
-            is_behind,
-            msn: None,
-        });
-        Relation::Next
-    }
-
-    /// Counts the requests that a wrong start spoils, until the sender finds the agreed PSN.
-    pub(super) fn follow_wrong_start(&mut self, psn: Psn, judge: &mut Judge<'_>) {
-        let Some((wrong, agreed)) = self.numbering.wrong_start.zip(self.numbering.agreed) else {
-            return;
-        };
-        let at = self.at(psn);
-        let has_walked_there = self
-            .history
-            .next(None)
-            .is_some_and(|(least, most)| (least..=most).contains(&at));
-        if at == agreed && !has_walked_there {
-            *self = Stream::default();
-        } else if !wrong.is_behind || at < agreed {
-            judge.error(wrong.violation, Vec::new);
-        }
-    }
-
-    /// An ACK may show that the responder does execute what seemed to start wrongly.
-    pub(super) fn doubt_wrong_start(
-        &mut self,
-        at: At,
-        msn: u32,
-        terms: &Terms,
-        judge: &mut Judge<'_>,
-    ) {
-        let (Some(wrong), Some(agreed), Some(first)) = (
-            &mut self.numbering.wrong_start,
-            self.numbering.agreed,
-            self.first,
-        ) else {
-            return;
-        };
-        if at < first || at > first + FAR * 16 || wrong.is_behind && at >= agreed - 1 {
-            return;
-        }
-        // Some responders answer a duplicate with its own PSN, but none counts it.
-        let has_counted = wrong.msn.replace(msn).is_some_and(|before| before != msn);
-        if !wrong.is_behind || has_counted || msn > 0 && !terms.stated {
-            judge.findings.withdraw(wrong.key);
-            self.numbering.wrong_start = None;
-            self.numbering.agreed = None;
-        }
-    }
-
     /// Whether a clash is better explained by a sender that was started again.
     pub(super) fn is_rerun(
         &self,
@@ -310,6 +213,7 @@ impl Stream {
         let violation = Violation::PsnDuplicate { expected, actual };
         let causes = || causes::read_psns(&read, next);
         self.numbering.reuse = judge.back_at(place).error(violation, causes);
+        self.numbering.is_shown_by_answers = true;
     }
 
     /// The same request again and again, although each copy is acknowledged.
@@ -320,14 +224,16 @@ impl Stream {
         judge: &mut Judge<'_>,
     ) {
         let is_acked = self.acked.is_some_and(|acked| acked > earlier.at);
-        let enough = u64::from(STANDSTILL_ACKS) - 1;
+        let (answers, rounds) = &mut self.numbering.rounds;
+        *rounds += u64::from(std::mem::replace(answers, self.answers.count) != self.answers.count);
+        let rounds = *rounds;
         if self.numbering.has_advanced
             || self.has_rival
             || setting.lossy
             || earlier.is_read()
             || !is_acked
-            || earlier.copies < STANDSTILL_ACKS
-            || self.answers.count < enough
+            // With no IP ID, one retransmission that was mirrored looks like three.
+            || rounds < STANDSTILL_ACKS + u64::from(earlier.ip_id == 0)
         {
             return;
         }
@@ -335,6 +241,22 @@ impl Stream {
         let known = self.numbering.standstill.and_then(|(_, key)| key);
         let key = known.or_else(|| is_paced.then(|| self.blame_standstill(judge)).flatten());
         self.numbering.standstill = Some((judge.place, key));
+    }
+
+    /// Takes back what rests on the answers being this flow's.
+    pub fn doubt_answers(&mut self, judge: &mut Judge<'_>) {
+        self.has_rival = true;
+        let standstill = self.numbering.standstill.take().and_then(|(_, key)| key);
+        let overlap = self
+            .numbering
+            .reuse
+            .take_if(|_| self.numbering.is_shown_by_answers);
+        for key in [standstill, overlap, self.losses.take_blame()]
+            .into_iter()
+            .flatten()
+        {
+            judge.findings.withdraw(key);
+        }
     }
 
     pub(super) fn settle_standstill(&mut self, judge: &mut Judge<'_>) {
@@ -359,45 +281,6 @@ impl Stream {
             .remarks
             .push("or else the sender does not get the ACKs, or does not accept them".to_owned());
         Some(key)
-    }
-
-    /// After a restart, the first answer shows whether the responder began anew too.
-    pub(super) fn judge_restart(
-        &mut self,
-        at: At,
-        is_nak: bool,
-        setting: Setting<'_>,
-        judge: &mut Judge<'_>,
-    ) {
-        let (Some(expected), Some(first), Some((_, next))) = (
-            self.numbering.before_restart.take(),
-            self.history.sent.front(),
-            self.history.next(setting.mtu),
-        ) else {
-            return;
-        };
-        let is_where_it_was = psn_of(at + At::from(!is_nak)) == expected;
-        if !is_where_it_was || (first.at..next).contains(&at) || self.has_rival {
-            return;
-        }
-        let (actual, frame) = (first.psn(), first.frame);
-        let violation = match actual.is_before(expected) {
-            true => Violation::PsnDuplicate { expected, actual },
-            false => Violation::PsnAhead { expected, actual },
-        };
-        let answer = judge.place;
-        let mut judge = judge.back_at(Place {
-            frame,
-            ..Place::default()
-        });
-        self.numbering.reuse = judge.error(violation, || vec![Cause::PsnRestarted.into()]);
-        if let Some(draft) = self.numbering.reuse.and_then(|key| judge.findings.get(key)) {
-            draft.claim.tally = Tally::Uncounted;
-            draft.claim.text = "from here on the requests are not executed".into();
-            let remark =
-                format!("the answer at {answer} shows that the responder still expects {expected}");
-            draft.claim.remarks.push(remark);
-        }
     }
 }
 

@@ -1,27 +1,29 @@
 //! Keeps flows and connections in step: which belongs to which, and when each ends.
 
+mod declared;
 mod pairing;
 mod placement;
 mod traffic;
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use traffic::Arrived;
 
-use super::connection::compatible;
 use super::findings::{Findings, Limit};
 use super::flows::{Conditions, FlowId, Flows, MAX_FLOWS};
 use super::judge::Judge;
 use super::memory::Memory;
 use super::registry::Registry;
 use super::unknowns::Lacking;
-use super::{Connection, ConnectionId, Origin, Path, Place, Seat, Subject};
+use super::{Connection, ConnectionId, Origin, Path, Subject};
 use crate::connect::spec::Declared;
+use crate::wire::{Qpn, Transport};
 
 #[derive(Debug)]
 pub struct Tracker {
     pub flows: Flows,
     pub registry: Registry,
+    declared: FxHashMap<Qpn, ConnectionId>,
     memory: Memory,
     /// The senders that have shown that they can compute an ICRC.
     able: FxHashSet<Path>,
@@ -35,10 +37,11 @@ pub struct Tracker {
 impl Tracker {
     pub fn new(declared: &Declared) -> Tracker {
         let mut registry = Registry::default();
-        for qp in &declared.qps {
-            registry.add(qp.into(), true);
-        }
+        let qps = declared.qps.iter();
         Tracker {
+            declared: qps
+                .map(|qp| (qp.qpn, registry.add(qp.into(), true)))
+                .collect(),
             flows: Flows::default(),
             registry,
             memory: Memory::new(declared),
@@ -175,6 +178,7 @@ impl Tracker {
         connection: &Connection,
         judge: &mut Judge<'_>,
     ) {
+        self.take_over_declared(connection);
         for (receiver, sender) in
             [(0, 1), (1, 0)].map(|(a, b)| (&connection.ends[a], &connection.ends[b]))
         {
@@ -188,7 +192,7 @@ impl Tracker {
                     && entry.connection.origin != Origin::Declared
             });
             // A datagram queue pair serves many peers at once.
-            let is_shared = connection.transport == Some(crate::wire::Transport::Ud);
+            let is_shared = connection.transport == Some(Transport::Ud);
             let holders: Vec<_> = holders
                 .filter(|_| !is_shared)
                 .map(|(seat, _)| seat.connection)

@@ -1,9 +1,10 @@
 //! Joins the two directions of a connection that nobody announced, by their PSNs.
 
 use super::Tracker;
+use crate::diagnose::Origin;
 use crate::diagnose::flows::{Flow, FlowId};
 use crate::diagnose::judge::Judge;
-use crate::diagnose::{Origin, Seat};
+use crate::rules::Rule;
 use crate::wire::{Psn, Transport};
 
 fn is_inferred(flow: &Flow) -> bool {
@@ -13,6 +14,7 @@ fn is_inferred(flow: &Flow) -> bool {
 impl Tracker {
     /// Looks for the flow whose requests this one answers with `psn`.
     pub(super) fn pair(&mut self, id: FlowId, psn: Psn, judge: &mut Judge<'_>) -> Option<FlowId> {
+        self.flows.get_mut(id)?.unpaired_psn = Some(psn);
         let flow = self.flows.get(id)?;
         // The search grows with the number of flows, so one that fails is repeated ever less.
         if flow.responses > 16
@@ -38,17 +40,60 @@ impl Tracker {
             .filter(|other| other.source_port == flow.source_port)
             .collect();
         let requester = match (&free[..], &same_port[..]) {
-            ([only], _) => only.id,
-            (_, [only]) => only.id,
-            _ => return None,
+            ([only], _) => Some(only.id),
+            (_, [only]) => Some(only.id),
+            _ => None,
         };
-        let has_rival = fitting.len() > 1;
+        if fitting.len() > 1 || requester.is_none() {
+            let rivals: Vec<_> = fitting.iter().map(|other| other.id).collect();
+            rivals
+                .into_iter()
+                .for_each(|rival| self.doubt(rival, judge));
+        }
+        let requester = requester?;
         if self.flows.get(requester)?.stray.is_some() {
             self.acquit(requester, judge);
         }
-        self.flows.get_mut(requester)?.stream.has_rival |= has_rival;
+        if self.is_answered_alike(id, requester) {
+            self.doubt(requester, judge);
+        }
         self.join(requester, id)?;
         Some(requester)
+    }
+
+    /// Whether another flow beside this one has answers that found no requests, and would fit these.
+    fn is_answered_alike(&self, id: FlowId, requester: FlowId) -> bool {
+        let Some((flow, requester)) = self.flows.get(id).zip(self.flows.get(requester)) else {
+            return false;
+        };
+        let mut others = self
+            .flows
+            .along(flow.subject.path)
+            .filter(|other| other.id != id && other.partner.is_none());
+        others.any(|other| {
+            other
+                .unpaired_psn
+                .is_some_and(|psn| requester.stream.expects(psn))
+        })
+    }
+
+    /// The answers that this flow was given may have been another's.
+    fn doubt(&mut self, id: FlowId, judge: &mut Judge<'_>) {
+        let Some(flow) = self
+            .flows
+            .get_mut(id)
+            .filter(|flow| is_inferred(flow) && !flow.stream.has_rival)
+        else {
+            return;
+        };
+        flow.stream.doubt_answers(judge);
+        let partner = flow.partner.and_then(|partner| self.flows.get(partner));
+        for &key in partner.into_iter().flat_map(|partner| &partner.findings) {
+            let rule = judge.findings.get(key).map(|draft| draft.topic.rule);
+            if matches!(rule, Some(Rule::ResponseOpcode | Rule::ResponseLength)) {
+                judge.findings.withdraw(key);
+            }
+        }
     }
 
     fn join(&mut self, requester: FlowId, responder: FlowId) -> Option<()> {
@@ -83,7 +128,7 @@ impl Tracker {
     }
 
     /// Many programs start every queue pair at PSN 0. Their answers cannot be told apart by PSN.
-    pub(super) fn mark_rivals(&mut self, id: FlowId, psn: Psn) {
+    pub(super) fn mark_rivals(&mut self, id: FlowId, psn: Psn, judge: &mut Judge<'_>) {
         let Some(flow) = self.flows.get(id).filter(|flow| is_inferred(flow)) else {
             return;
         };
@@ -96,9 +141,7 @@ impl Tracker {
             rivals.push(id);
         }
         for rival in rivals {
-            if let Some(flow) = self.flows.get_mut(rival).filter(|flow| is_inferred(flow)) {
-                flow.stream.has_rival = true;
-            }
+            self.doubt(rival, judge);
         }
     }
 }

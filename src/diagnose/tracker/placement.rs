@@ -7,8 +7,7 @@ use crate::diagnose::judge::Judge;
 use crate::diagnose::registry::Entry;
 use crate::diagnose::terms::Terms;
 use crate::diagnose::{Connection, ConnectionId, Origin, Path, Seat, causes};
-use crate::rules::Cause;
-use crate::wire::{Packet, Psn, Qpn, Transport};
+use crate::wire::{Packet, Psn, Transport};
 
 /// How far a first packet may be from where a direction stands, and still be taken for its.
 const IN_STEP: u32 = 64;
@@ -327,13 +326,19 @@ impl Tracker {
             to_declared: origin == Origin::Declared && seat.end == 0,
             ..Terms::default()
         };
+        self.add_declared(&entry.connection, seat.end, &mut terms);
         // The direction is under way already, in another flow or in one that was put away.
         let is_taken = entry.flows[seat.end].is_some_and(|right| right != flow.id);
         if is_taken || entry.shown.next_psn[seat.end].is_some() {
             terms.connection.ends[0].first_psn = None;
         }
         if entry.is_announced() {
-            self.add_other_connections(seat, entry, flow.subject.path, &mut terms);
+            let (agreed, taken) = (entry.path_from(seat.end), flow.subject.path);
+            let path = Path {
+                source: agreed.source.or(taken.source),
+                destination: agreed.destination.or(taken.destination),
+            };
+            self.add_other_connections(seat, entry, path, &mut terms);
         }
         Some((terms, entry.shown.transport))
     }

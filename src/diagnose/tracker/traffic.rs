@@ -1,13 +1,13 @@
 //! Takes one packet to the flow, and the stream of requests, that it bears on.
 
 use super::Tracker;
+use crate::diagnose::Origin;
 use crate::diagnose::findings::{Claim, Tally};
 use crate::diagnose::flows::FlowId;
 use crate::diagnose::judge::Judge;
 use crate::diagnose::marks::Field;
 use crate::diagnose::stream::{Break, Sent, Stream};
 use crate::diagnose::terms::Terms;
-use crate::diagnose::{Origin, causes};
 use crate::rules::request::payload_fits_opcode;
 use crate::rules::response::syndrome_fits;
 use crate::rules::{Check, Facts, Rule, Severity, Violation};
@@ -119,7 +119,7 @@ impl Tracker {
             });
         }
         if is_first {
-            self.mark_rivals(id, packet.psn());
+            self.mark_rivals(id, packet.psn(), judge);
         }
         Some(is_new)
     }

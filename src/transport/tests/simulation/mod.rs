@@ -17,25 +17,12 @@ use host::Host;
 use network::Network;
 
 use crate::rules::Status;
+use crate::testing::seeds;
 use crate::wire::Mtu;
 
 const USUAL_SEEDS: Range<u64> = 0..600;
 /// Far more than the longest run that ends.
 const MOST_STEPS: u32 = 1_000_000;
-
-fn seeds() -> Range<u64> {
-    let Ok(text) = std::env::var("SOFTROCE_SEEDS") else {
-        return USUAL_SEEDS;
-    };
-    let number = |text: &str| {
-        text.parse::<u64>()
-            .expect("SOFTROCE_SEEDS is N or FROM..TO")
-    };
-    match text.split_once("..") {
-        Some((from, to)) => number(from)..number(to),
-        None => number(&text)..number(&text) + 1,
-    }
-}
 
 fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())]
@@ -80,7 +67,7 @@ fn run(seed: u64, traced: bool) -> ([Host; 2], Network) {
 
 #[test]
 fn every_operation_executes_once_and_in_order_or_fails_rightly() {
-    let seeds = seeds();
+    let seeds = seeds(USUAL_SEEDS);
     let mut endings = BTreeMap::<&str, u64>::new();
     let (mut frames, mut mishaps) = (0, 0);
     for seed in seeds.clone() {

@@ -1,19 +1,15 @@
-use std::fs::File;
+mod recordings;
+
 use std::net::IpAddr;
-use std::path::Path;
 
 use fastrand::Rng;
 
 use super::candidates::{self, Halves};
-use super::inject::{Mistake, Mistake::*, apply};
+use super::inject::{Mistake, Mistake::*, apply, as_roce_v1};
 use super::recipe::BitOrder;
 use super::*;
-use crate::capture::{Options, Reader};
-use crate::testing::{seeded, shared};
-use crate::wire::{
-    Envelope, Headers, Opcode, Psn, Qpn, ROCE_PORT, ROCE_V1_ETHERTYPE, Reth, Start, Udp, Vlan,
-    Vlans, icrc,
-};
+use crate::testing::seeded;
+use crate::wire::{Envelope, Headers, Opcode, Psn, Qpn, ROCE_PORT, Reth, Start, Vlan, Vlans, icrc};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Network {
@@ -59,16 +55,6 @@ fn packet(rng: &mut Rng, opcode: Opcode, len: usize) -> Vec<u8> {
     headers.with_payload(&payload)
 }
 
-fn as_roce_v1(envelope: &Envelope, packet: &[u8]) -> Vec<u8> {
-    let mut frame = envelope.frame(packet);
-    let (ip, bth) = (envelope.ip_offset(), envelope.bth_offset());
-    frame.drain(bth - Udp::LEN..bth);
-    frame[ip - 2..ip].copy_from_slice(&ROCE_V1_ETHERTYPE.to_be_bytes());
-    frame[ip + 4..ip + 6].copy_from_slice(&((packet.len() + icrc::LEN) as u16).to_be_bytes());
-    frame[ip + 6] = 0x1b;
-    apply(&frame, &[])
-}
-
 impl Traffic {
     fn of(rng: &mut Rng, network: Network, packets: &[(Opcode, usize)]) -> Traffic {
         let mut envelope = envelope(rng, network);
@@ -76,7 +62,7 @@ impl Traffic {
             envelope.ip_id += 1;
             let packet = packet(rng, opcode, len);
             match network {
-                Network::RoceV1 => as_roce_v1(&envelope, &packet),
+                Network::RoceV1 => as_roce_v1(&envelope, &envelope.frame(&packet)),
                 _ => envelope.frame(&packet),
             }
         });
@@ -205,10 +191,10 @@ fn pairs_get_the_smallest_equivalent_explanation() {
             pair[..],
             // Together they can give any ICRC; it is an FCS and no ICRC; it has no place.
             [IpId(_), SourcePort(_)] | [IsFcs, NotInLength] | [BeforePad, Constant(_)]
- // A register fed with itself only shifts, so this is no inversion and a pad of junk.
- | [NotInverted, BeforePad]
- // Forms of one cause.
- | [NoPrefix | UnmaskedBth | MaskedWithZeros, StartsAtBth] | [NoPrefix, IncludesEthernet]
+            // A register fed with itself only shifts, so this is no inversion and a pad of junk.
+            | [NotInverted, BeforePad]
+            // Forms of one cause.
+            | [NoPrefix | UnmaskedBth | MaskedWithZeros, StartsAtBth] | [NoPrefix, IncludesEthernet]
         )
     };
     for pair in pairs().filter(|pair| !masks_the_other(pair)) {
@@ -433,79 +419,4 @@ fn the_search_is_no_wider_than_documented() {
     };
     let counts = [theory::PROVEN_BY_ONE, usize::MAX].map(distinct);
     assert!(counts[0] < 51_000 && counts[1] < 5_000_000, "{counts:?}");
-}
-
-/// Each source address is a flow.
-fn explain_file(path: &Path) -> Vec<Explanation> {
-    let mut reader = Reader::open(File::open(path).unwrap(), &Options::default()).unwrap();
-    let mut flows = std::collections::BTreeMap::<_, Search>::new();
-    while let Some(record) = reader.next_record().unwrap() {
-        let source = Frame::parse(record.bytes, record.start, ROCE_PORT)
-            .ip
-            .map(|ip| ip.source);
-        feed(
-            flows.entry(source).or_default(),
-            record.bytes,
-            record.start,
-            record.number,
-        );
-    }
-    let explanations = flows.values().map(Search::explanation);
-    explanations
-        .filter(|e| *e != Explanation::default())
-        .collect()
-}
-
-#[test]
-fn recorded_senders_get_their_causes() {
-    for (name, expected) in [
-        ("mistakes/icrc-constant.pcap", "icrc.constant"),
-        ("mistakes/icrc-ip-id.pcap", "icrc.ip-id-changed"),
-        ("mistakes/icrc-no-prefix.pcap", "icrc.no-prefix"),
-        ("mistakes/icrc-pad-excluded.pcap", "icrc.pad-excluded"),
-        (
-            "mistakes/icrc-stacked.pcap",
-            "icrc.byte-swapped icrc.unmasked-tos",
-        ),
-        ("mistakes/icrc-starts-at-bth.pcap", "icrc.starts-at-bth"),
-        ("senders/icrc-byte-swapped.pcap.gz", "icrc.byte-swapped"),
-        (
-            "senders/icrc-swapped-and-va-truncated.pcap.gz",
-            "icrc.byte-swapped",
-        ),
-    ] {
-        let path = Path::new(env!("CARGO_MANIFEST_DIR"))
-            .join("fixtures")
-            .join(name);
-        let [explanation] = &explain_file(&path)[..] else {
-            panic!("{name} has one faulty flow");
-        };
-        let ids: Vec<_> = causes(explanation).into_iter().map(Cause::id).collect();
-        assert_eq!(
-            (ids.join(" ").as_str(), explanation.possible),
-            (expected, false),
-            "{name}"
-        );
-    }
-}
-
-#[test]
-fn a_connectx_port_that_was_overwritten_is_recovered() {
-    let Some(path) = shared("captures/hardware/rc-small.pcap") else {
-        return;
-    };
-    let flows = explain_file(&path);
-    assert_eq!(flows.len(), 2);
-    for flow in flows {
-        assert_eq!(
-            (causes(&flow), flow.possible),
-            (vec![Cause::IcrcUdpPortChanged], false)
-        );
-        assert!(
-            flow.causes[0]
-                .1
-                .starts_with("computed with source port 53427,"),
-            "{flow:?}"
-        );
-    }
 }
