@@ -23,13 +23,15 @@ const NUMBERS: Numbers = Numbers {
 const WITNESS: Qpn = Qpn::new(0x12);
 const INBOX_KEY: u32 = 0x3d5;
 
+/// Its completion queue, region and receive buffers.
+type OpenCase = (CqId, Arc<dyn Memory>, Arc<dyn Memory>);
+
 pub struct InMemory {
     ends: Ends,
     engine: Engine,
     framer: Framer,
     rules: Vec<String>,
-    /// The open case's completion queue, region and receive buffers.
-    open: Option<(CqId, Arc<dyn Memory>, Arc<dyn Memory>)>,
+    open: Option<OpenCase>,
 }
 
 impl InMemory {
