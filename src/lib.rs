@@ -33,4 +33,7 @@ pub use device::verbs;
 pub mod unstable;
 
 #[cfg(test)]
+#[path = "testing/sniffer.rs"]
+mod sniffer;
+#[cfg(test)]
 mod testing;

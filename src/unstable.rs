@@ -24,6 +24,7 @@ pub mod launch {
 
 /// What the interop table sends its hand-made packets with.
 pub mod probe {
+    pub use crate::connect::spec::access_letters;
     pub use crate::device::probe::*;
     pub use crate::link::{Filter, PacketLink, PacketOptions, own_mac};
     pub use crate::rules::{Access, QpState};

@@ -46,3 +46,9 @@ impl Error {
         }
     }
 }
+
+impl From<Error> for std::io::Error {
+    fn from(error: Error) -> std::io::Error {
+        std::io::Error::other(error)
+    }
+}

@@ -8,6 +8,7 @@
 //! whole records.
 
 mod error;
+mod file;
 mod link_layer;
 mod mirror;
 mod options;
@@ -24,6 +25,7 @@ mod writer;
 mod tests;
 
 pub use error::{Error, Place};
+pub use file::{Rereadable, open_file};
 pub use options::{Format, LaneOrder, Options};
 pub use reader::Reader;
 pub use record::{Direction, Record};

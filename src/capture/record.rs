@@ -53,6 +53,16 @@ impl<'a> Record<'a> {
         }
     }
 
+    /// A frame without bytes that marks where `dropped` packets were lost, or only comments.
+    pub fn gap(time: Duration, dropped: u64, comment: &'a str) -> Self {
+        Record {
+            time: Some(time),
+            comment: Some(comment),
+            dropped_before: dropped,
+            ..Record::new(Start::Ethernet, &[])
+        }
+    }
+
     /// Whether the capture holds less than was on the wire.
     pub fn is_cut(&self) -> bool {
         self.bytes.len() < self.original_len

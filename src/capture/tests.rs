@@ -339,7 +339,9 @@ fn tshark_reads_what_is_written() {
             ..Record::new(Start::Ethernet, frame)
         })
         .unwrap();
-    writer.gap(Duration::ZERO, 7, "lost").unwrap();
+    writer
+        .write(&Record::gap(Duration::ZERO, 7, "lost"))
+        .unwrap();
     writer.write(&ip).unwrap();
     writer
         .write(&Record {

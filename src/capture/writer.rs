@@ -57,7 +57,8 @@ impl<W: Write> Writer<W> {
     /// distance, so that a copy keeps the frame numbers of its original.
     pub fn write(&mut self, record: &Record<'_>) -> io::Result<()> {
         while self.frames + 1 < record.number {
-            self.gap(self.last_time, 0, "this frame of the original was not read")?;
+            let comment = "this frame of the original was not read";
+            self.write(&Record::gap(self.last_time, 0, comment))?;
         }
         let (link_type, header) = match record.start {
             Start::Ethernet => (link_layer::ETHERNET, &[][..]),
@@ -77,16 +78,6 @@ impl<W: Write> Writer<W> {
         self.packet_options(record);
         self.frames += 1;
         self.end()
-    }
-
-    /// Appends a frame without bytes that marks where `dropped` packets were lost, or only comments.
-    pub fn gap(&mut self, time: Duration, dropped: u64, comment: &str) -> io::Result<()> {
-        self.write(&Record {
-            time: Some(time),
-            comment: Some(comment),
-            dropped_before: dropped,
-            ..Record::new(Start::Ethernet, &[])
-        })
     }
 
     pub fn flush(&mut self) -> io::Result<()> {

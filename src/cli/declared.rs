@@ -1,6 +1,6 @@
 //! `--qp`, `--mr` and `--config`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::exit::Failure;
 use crate::capture::decode_text;
@@ -29,6 +29,10 @@ pub struct DeclaredArgs {
 }
 
 impl DeclaredArgs {
+    pub fn config(&self) -> Option<&Path> {
+        self.config.as_deref()
+    }
+
     pub fn load(self) -> Result<Declared, Failure> {
         let mut declared = Declared {
             qps: self.qp,

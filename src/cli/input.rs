@@ -7,7 +7,7 @@ use std::path::Path;
 use clap::ValueEnum;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use crate::capture::{Error, Format, LaneOrder, Options, Reader};
+use crate::capture::{Error, Format, LaneOrder, Options, Reader, Rereadable, open_file};
 use crate::wire::Start;
 
 /// A shorter file is read before a bar could be seen.
@@ -96,20 +96,26 @@ impl InputArgs {
     ///
     /// A long file shows a progress bar on a terminal until the reader is dropped.
     pub fn open(&self, path: &Path) -> Result<Reader<'static>, Error> {
-        let options = self.options();
-        if is_standard_input(path) {
-            return Reader::open(io::stdin(), &options);
+        match is_standard_input(path) {
+            true => Reader::open(io::stdin(), &self.options()),
+            false => self.read(open_file(path)?),
         }
-        let cannot_open = |error| Error::new(format!("cannot open: {error}"));
-        let file = File::open(path).map_err(cannot_open)?;
-        let metadata = file.metadata().map_err(cannot_open)?;
-        if metadata.is_dir() {
-            return Err(Error::new("this is a directory; name a file in it"));
+    }
+
+    pub fn read(&self, file: File) -> Result<Reader<'static>, Error> {
+        let len = file.metadata().map_or(0, |metadata| metadata.len());
+        if len >= PROGRESS_FROM_BYTES && io::stderr().is_terminal() {
+            return Reader::open(progress_bar(len).wrap_read(file), &self.options());
         }
-        if metadata.len() >= PROGRESS_FROM_BYTES && io::stderr().is_terminal() {
-            return Reader::open(progress_bar(metadata.len()).wrap_read(file), &options);
+        Reader::open(file, &self.options())
+    }
+
+    /// Opens an input that is to be read more than once.
+    pub fn keep(path: &Path) -> Result<Rereadable, Error> {
+        match is_standard_input(path) {
+            true => Rereadable::of_stream(io::stdin()),
+            false => Rereadable::of_file(open_file(path)?),
         }
-        Reader::open(file, &options)
     }
 }
 

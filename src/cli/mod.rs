@@ -9,8 +9,10 @@ mod exit;
 mod explain;
 mod faults;
 mod input;
+mod judging;
 mod output;
 mod policy;
+mod replay;
 mod responder;
 
 use std::process::ExitCode;
@@ -25,6 +27,8 @@ enum Command {
     Demo,
     /// Name every mistake in a capture or a dump, with its cause
     Check(check::Args),
+    /// Give the recorded requests to our engine, and compare its answers with the recorded ones
+    Replay(replay::Args),
     /// Show one packet: its fields, its ICRC step by step, and the corrected frame
     Decode(decode::Args),
     /// Say what an identifier, a completion status, a counter or an error message means
@@ -38,6 +42,7 @@ pub fn softroce() -> ExitCode {
     exit::run(|command: Command| match command {
         Command::Demo => demo::run(),
         Command::Check(args) => check::run(args),
+        Command::Replay(args) => replay::run(args),
         Command::Decode(args) => decode::run(&args),
         Command::Doctor(args) => doctor::run(args),
         Command::Explain(args) => explain::run(&args),

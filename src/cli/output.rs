@@ -81,22 +81,22 @@ fn identity(metadata: &Metadata) -> Option<(u64, u64)> {
 
 impl Output {
     /// Replaces what the file holds.
-    pub fn write(
+    pub fn write<T>(
         mut self,
-        write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
-    ) -> Result<(), Failure> {
+        write: impl FnOnce(&mut dyn Write) -> io::Result<T>,
+    ) -> Result<T, Failure> {
         let replace = |file: &File| {
             if file.metadata()?.is_file() {
                 file.set_len(0)?;
             }
             let mut out = BufWriter::with_capacity(1 << 16, file);
-            write(&mut out)?;
-            out.flush()
+            let value = write(&mut out)?;
+            out.flush().map(|()| value)
         };
-        replace(&self.file)
+        let value = replace(&self.file)
             .map_err(|error| format!("{}: cannot write: {error}", self.path.display()))?;
         self.is_unused = false;
-        Ok(())
+        Ok(value)
     }
 }
 

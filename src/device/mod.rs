@@ -8,6 +8,8 @@ pub mod target;
 
 pub mod responder;
 
+pub mod inspection;
+pub mod notes;
 pub mod probe;
 pub mod replay;
 

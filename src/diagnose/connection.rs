@@ -94,6 +94,8 @@ pub struct End {
     pub qpn: Option<Qpn>,
     /// The first PSN that this end *sends*.
     pub first_psn: Option<Psn>,
+    /// That is only the first one that was seen.
+    pub start_is_inferred: bool,
     pub regions: Vec<Region>,
     /// What the queue pair allows its peer.
     pub access: Option<Access>,

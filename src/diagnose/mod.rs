@@ -2,7 +2,7 @@
 
 mod analyser;
 mod causes;
-mod coalesced;
+pub mod coalesced;
 mod connection;
 mod findings;
 mod flows;

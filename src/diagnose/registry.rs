@@ -74,6 +74,7 @@ impl Entry {
         connection.transport = connection.transport.or(self.shown.transport);
         connection.mtu = connection.mtu.or(self.shown.mtu);
         for (end, shown) in connection.ends.iter_mut().zip(self.shown.first_psn) {
+            end.start_is_inferred = end.first_psn.is_none();
             end.first_psn = end.first_psn.or(shown);
         }
         connection

@@ -1,10 +1,13 @@
-//! Judges a capture from a test, as `softroce check` does. It needs no privileges.
+//! Judges a capture from a test, as `softroce check` and `softroce replay` do. It needs no privileges.
 //!
 //! ```
 //! use softroce::offline::{Capture, Severity};
 //!
 //! let report = Capture::file("fixtures/rxe/write_bw.pcap").check()?;
 //! assert!(report.passed(), "{report}");
+//!
+//! let report = Capture::file("fixtures/rxe/read_bw.pcap").replay()?;
+//! assert!(report.passed() && report.replayed().unwrap().answers_compared > 0);
 //!
 //! let report = Capture::file("fixtures/senders/icrc-byte-swapped.pcap.gz").check()?;
 //! let first = &report.findings()[0];
@@ -13,21 +16,24 @@
 //! # Ok::<(), softroce::offline::Error>(())
 //! ```
 
+#[cfg(test)]
+mod replay_tests;
 mod report;
 #[cfg(test)]
 mod tests;
 
 use std::fmt;
-use std::fs::File;
 use std::io::Read;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
-pub use report::{Finding, Packets, Report, Severity};
+pub use report::{Finding, Packets, Replayed, Report, Severity};
 
-use crate::capture::{self, Reader};
+use crate::capture::{self, Reader, Rereadable};
 use crate::connect::spec::Declared;
-use crate::device::replay::observe;
-use crate::diagnose::{Analyser, Options};
+use crate::device::inspection::Survey;
+use crate::device::replay;
+use crate::diagnose::Options;
 use crate::report::findings::{Input, Policy, identifier, terminal};
 use crate::wire::ROCE_PORT;
 
@@ -58,6 +64,7 @@ pub struct Capture<'a> {
     declared: Declared,
     policy: Policy,
     udp_port: u16,
+    only: Option<IpAddr>,
     first_mistake: Option<Error>,
 }
 
@@ -73,7 +80,7 @@ impl<'a> Capture<'a> {
         Capture::reader(bytes)
     }
 
-    /// The capture that this stream gives. It is read once, in constant memory.
+    /// The capture that this stream gives. A replay keeps a copy in a temporary file.
     pub fn reader(stream: impl Read + Send + 'a) -> Capture<'a> {
         Capture::new(Source::Stream(Box::new(stream)), "capture".to_owned())
     }
@@ -85,6 +92,7 @@ impl<'a> Capture<'a> {
             declared: Declared::default(),
             policy: Policy::default(),
             udp_port: ROCE_PORT,
+            only: None,
             first_mistake: None,
         }
     }
@@ -129,6 +137,12 @@ impl<'a> Capture<'a> {
         self
     }
 
+    /// Makes a replay stand in only for the host with this address, as `--as` does.
+    pub fn stand_in_for(mut self, address: IpAddr) -> Self {
+        self.only = Some(address.to_canonical());
+        self
+    }
+
     fn accept<T>(&mut self, option: &str, text: &str, parsed: Result<T, String>) -> Option<T> {
         if let (Err(why), None) = (&parsed, &self.first_mistake) {
             self.first_mistake = Some(Error::Usage(format!("{option} '{text}': {why}")));
@@ -138,34 +152,65 @@ impl<'a> Capture<'a> {
 
     /// Names every mistake in the capture, with its cause.
     pub fn check(self) -> Result<Report, Error> {
-        if let Some(mistake) = self.first_mistake {
-            return Err(mistake);
-        }
+        let (options, name) = (self.options()?, self.name);
+        let stream = self.source.open().map_err(unreadable(&name))?;
+        let (survey, input) = survey(stream, options, &name)?;
+        Ok(Report::new(survey.report, input, self.policy))
+    }
+
+    /// Checks the capture, and also gives its requests to the engine and compares the answers.
+    pub fn replay(self) -> Result<Report, Error> {
+        let (options, name) = (self.options()?, self.name);
+        let kept = self.source.keep().map_err(unreadable(&name))?;
+        let start = || kept.rewound().map_err(unreadable(&name));
+        let (mut survey, mut input) = survey(start()?, options, &name)?;
+        let mut reader = read(start()?, &name)?;
+        let replayed = replay::replay(&survey, &mut reader, self.only, &mut ());
+        let replayed = replayed.map_err(|error| match error {
+            replay::Error::Input(error) => unreadable(&name)(error),
+            other => Error::Usage(other.to_string()),
+        })?;
+        replayed.add_to(&mut survey.report);
+        input.replay = Some(replayed.counts);
+        Ok(Report::new(survey.report, input, self.policy))
+    }
+
+    fn options(&self) -> Result<Options, Error> {
+        self.first_mistake.clone().map_or(Ok(()), Err)?;
         self.declared.validate().map_err(Error::Usage)?;
-        let mut analyser = Analyser::new(Options {
-            declared: self.declared,
+        Ok(Options {
+            declared: self.declared.clone(),
             udp_port: self.udp_port,
-        });
-        let name = &self.name;
-        let unreadable = |error| Error::Unreadable(terminal::escaped(&format!("{name}: {error}")));
-        let mut reader = self.source.open().map_err(unreadable)?;
-        while let Some(record) = reader.next_record().map_err(unreadable)? {
-            observe(&mut analyser, &record);
-        }
-        let input = Input::of(reader, self.name);
-        Ok(Report::new(analyser.finish(), input, self.policy))
+        })
     }
 }
 
+fn unreadable(name: &str) -> impl Fn(capture::Error) -> Error + '_ {
+    move |error| Error::Unreadable(terminal::escaped(&format!("{name}: {error}")))
+}
+
+fn read<'r>(stream: impl Read + 'r, name: &str) -> Result<Reader<'r>, Error> {
+    Reader::open(stream, &capture::Options::default()).map_err(unreadable(name))
+}
+
+fn survey(stream: impl Read, options: Options, name: &str) -> Result<(Survey, Input), Error> {
+    let mut reader = read(stream, name)?;
+    let survey = Survey::of(&mut reader, options).map_err(unreadable(name))?;
+    Ok((survey, Input::of(reader, name.to_owned())))
+}
+
 impl<'a> Source<'a> {
-    fn open(self) -> Result<Reader<'a>, capture::Error> {
-        let options = capture::Options::default();
+    fn open(self) -> Result<Box<dyn Read + Send + 'a>, capture::Error> {
         match self {
-            Source::Stream(stream) => Reader::open(stream, &options),
-            Source::File(path) => match File::open(path) {
-                Ok(file) => Reader::open(file, &options),
-                Err(error) => Err(capture::Error::new(format!("cannot open: {error}"))),
-            },
+            Source::Stream(stream) => Ok(stream),
+            Source::File(path) => Ok(Box::new(capture::open_file(&path)?)),
+        }
+    }
+
+    fn keep(self) -> Result<Rereadable, capture::Error> {
+        match self {
+            Source::Stream(stream) => Rereadable::of_stream(stream),
+            Source::File(path) => Rereadable::of_file(capture::open_file(&path)?),
         }
     }
 }

@@ -60,6 +60,22 @@ pub struct Packets {
     pub icrc_unchecked: u64,
 }
 
+/// What a replay did.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Replayed {
+    /// The request packets that the engine was given.
+    pub requests: u64,
+    /// The answers that the capture holds.
+    pub answers_recorded: u64,
+    /// Those that were held against ours.
+    pub answers_compared: u64,
+    /// In a recording of the live responder, the verdicts that were held against ours.
+    pub verdicts_compared: u64,
+    /// Each is in a finding with the rule `replay.differs`.
+    pub differences: u64,
+}
+
 /// What was found in a capture. It prints as the command does, without colour.
 #[derive(Clone)]
 pub struct Report {
@@ -121,6 +137,17 @@ impl Report {
             icrc_bad: packets.icrc_bad,
             icrc_unchecked: packets.icrc_unchecked,
         }
+    }
+
+    /// `None` unless this is the report of a replay.
+    pub fn replayed(&self) -> Option<Replayed> {
+        self.input.replay.map(|counts| Replayed {
+            requests: counts.requests,
+            answers_recorded: counts.answers_recorded,
+            answers_compared: counts.answers_compared,
+            verdicts_compared: counts.verdicts_compared,
+            differences: counts.differences,
+        })
     }
 
     /// The document that `--json` prints.

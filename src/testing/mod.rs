@@ -6,6 +6,8 @@ use std::io::Write;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use fastrand::Rng;
+
 /// The same numbers in every run.
 pub fn seeded() -> fastrand::Rng {
     fastrand::Rng::with_seed(4791)
@@ -42,4 +44,15 @@ pub fn shared(name: &str) -> Option<PathBuf> {
         skip(&format!("../shared/{name} is not there"));
     }
     path.exists().then_some(path)
+}
+
+/// Runs every seed, and lists all that fail.
+#[track_caller]
+pub fn assert_for_seeds(usual: usize, mut run: impl FnMut(usize, &mut Rng) -> Result<(), String>) {
+    let failures = seeds(0..usual as u64).filter_map(|seed| {
+        let failure = run(seed as usize, &mut Rng::with_seed(seed)).err()?;
+        Some(format!("SOFTROCE_SEEDS={seed}: {failure}\n"))
+    });
+    let failures: String = failures.collect();
+    assert!(failures.is_empty(), "\n{failures}");
 }

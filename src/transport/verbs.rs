@@ -21,6 +21,8 @@ pub struct QpStatus {
     /// What put it in the error state.
     pub fault: Option<Violation>,
     pub expected_psn: Psn,
+    /// How many messages it has completed, in 24 bits.
+    pub msn: u32,
     /// The PSN of the next packet that was never sent.
     pub next_psn: Psn,
     /// Posted sends that have not completed.
@@ -120,6 +122,7 @@ impl Engine {
             attributes: qp.core.attributes,
             fault: qp.core.fault,
             expected_psn: qp.responder.expected_psn(),
+            msn: qp.responder.msn(),
             next_psn: qp.requester.next_psn(&qp.core),
             sends_pending: qp.requester.pending(),
         })

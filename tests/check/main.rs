@@ -1,4 +1,7 @@
-//! `softroce check`, through the real program, on recorded traffic.
+//! `softroce check` and `softroce replay`, through the real program, on recorded traffic.
+
+mod files;
+mod replay;
 
 use std::fs;
 use std::io::Write;
@@ -12,8 +15,11 @@ const ROOT: &str = env!("CARGO_MANIFEST_DIR");
 
 /// Standard error and standard output, and the exit code.
 fn run(arguments: &str, input: &[u8]) -> (String, i32) {
+    softroce(&format!("check {arguments}"), input)
+}
+
+fn softroce(arguments: &str, input: &[u8]) -> (String, i32) {
     let mut child = Command::new(env!("CARGO_BIN_EXE_softroce"))
-        .arg("check")
         .args(arguments.split_whitespace())
         .current_dir(ROOT)
         .stdin(Stdio::piped())
@@ -65,12 +71,9 @@ fn hardware() -> Option<PathBuf> {
     let folder = Path::new("../shared/captures/hardware");
     let is_there = Path::new(ROOT).join(folder).exists();
     if !is_there {
-        writeln!(
-            std::io::stderr(),
-            "skipped: {} is not there",
-            folder.display()
-        )
-        .unwrap();
+        // Past the harness's capture of output.
+        let line = format!("skipped: {} is not there\n", folder.display());
+        std::io::stderr().write_all(line.as_bytes()).unwrap();
     }
     is_there.then(|| folder.to_owned())
 }

@@ -83,11 +83,7 @@ fn accept_cm(host: &mut Host, mtu: Mtu) -> Result<(), Failure> {
 pub(super) fn declare(host: &mut Host, declared: &Declared) -> Result<(), Failure> {
     Target::steps_for(declared).try_for_each(|step| host.set_up(step))?;
     for region in host.target.regions() {
-        if let Some(path) = &region.plan.spec.load {
-            File::open(path)
-                .and_then(|file| region.load(file))
-                .map_err(in_file("--mr load=", path))?;
-        }
+        region.load_its_file()?;
         // Found out now, and not after the run. The file may be the one that was loaded.
         if let Some(path) = &region.plan.spec.dump {
             File::options()
@@ -133,7 +129,7 @@ pub(super) fn serve(
     limits: Limits,
     asked_to_stop: &AtomicBool,
 ) -> Outcome {
-    let mut reporter = Reporter::new(outputs, live.responder.host.target.policy().udp_port);
+    let mut reporter = Reporter::new(outputs, *live.responder.host.target.policy());
     let (stop, totals, regions) = std::thread::scope(|scope| {
         scope.spawn(|| reporter.follow(&journal));
         let stop = live.run(limits, asked_to_stop);

@@ -23,6 +23,11 @@ type Pairs<'a> = Vec<(&'a str, String)>;
 type Fault = (usize, String);
 
 impl Declared {
+    /// No queue pair and no region is stated.
+    pub fn is_empty(&self) -> bool {
+        self.qps.is_empty() && self.regions.is_empty()
+    }
+
     /// Adds the tables of a configuration file. An error begins with its line.
     pub fn read_toml(&mut self, text: &str) -> Result<(), String> {
         self.read_tables(text).map_err(|(offset, why)| {

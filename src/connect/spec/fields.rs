@@ -206,15 +206,32 @@ pub fn parse_transport(text: &str) -> Result<Transport, String> {
         .ok_or_else(|| "the types are rc, uc and ud".to_owned())
 }
 
+const RIGHTS: [(char, Access); 3] = [
+    ('r', Access::REMOTE_READ),
+    ('w', Access::REMOTE_WRITE),
+    ('a', Access::REMOTE_ATOMIC),
+];
+
 pub(super) fn parse_access(text: &str) -> Result<Access, String> {
     if text.eq_ignore_ascii_case("none") {
         return Ok(Access::empty());
     }
-    let right = |letter: char| match letter.to_ascii_lowercase() {
-        'r' => Ok(Access::REMOTE_READ),
-        'w' => Ok(Access::REMOTE_WRITE),
-        'a' => Ok(Access::REMOTE_ATOMIC),
-        _ => Err("the letters are r (read), w (write) and a (atomic)".to_owned()),
+    let right = |given: char| {
+        let known = RIGHTS
+            .iter()
+            .find(|(letter, _)| given.eq_ignore_ascii_case(letter));
+        (known.map(|(_, right)| *right))
+            .ok_or_else(|| "the letters are r (read), w (write) and a (atomic)".to_owned())
     };
     text.chars().map(right).collect()
+}
+
+pub fn access_letters(access: Access) -> String {
+    let granted = RIGHTS.iter().filter(|(_, right)| access.contains(*right));
+    let letters: String = granted.map(|(letter, _)| letter).collect();
+    if letters.is_empty() {
+        "none".to_owned()
+    } else {
+        letters
+    }
 }

@@ -9,6 +9,7 @@ mod selector;
 #[cfg(test)]
 mod tests;
 
+use std::fmt;
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::str::FromStr;
@@ -18,8 +19,8 @@ pub use config::Declared;
 pub use faults::{FaultKind, FaultSpec};
 use fields::Fields;
 pub use fields::{
-    parse_address, parse_duration, parse_mtu, parse_number, parse_port, parse_psn, parse_qpn,
-    parse_size, parse_transport,
+    access_letters, parse_address, parse_duration, parse_mtu, parse_number, parse_port, parse_psn,
+    parse_qpn, parse_size, parse_transport,
 };
 pub use pattern::{PatternKind, PatternSpec, Word};
 pub use selector::{Class, Selector, Way};
@@ -92,7 +93,17 @@ impl QpSpec {
         "rnr-timer",
     ];
 
+    /// Reads what [`fmt::Display`] wrote. A faulty client may have announced a reserved QPN.
+    pub fn with_any_peer_qpn(text: &str) -> Result<QpSpec, String> {
+        let any = |text: &str| parse_number(text, Qpn::MAX).map(Qpn::new);
+        QpSpec::read(&Fields::from_option(text, Self::KEYS)?, any)
+    }
+
     fn from_fields(fields: &Fields) -> Result<QpSpec, String> {
+        QpSpec::read(fields, parse_qpn)
+    }
+
+    fn read(fields: &Fields, peer_qpn: fn(&str) -> Result<Qpn, String>) -> Result<QpSpec, String> {
         let transport = fields
             .optional("type", parse_transport)?
             .unwrap_or(Transport::Rc);
@@ -101,12 +112,12 @@ impl QpSpec {
             // A datagram queue pair has no one peer and checks no PSN.
             Transport::Ud => QpSpec::new(
                 qpn,
-                fields.optional("peer-qpn", parse_qpn)?.unwrap_or_default(),
+                fields.optional("peer-qpn", peer_qpn)?.unwrap_or_default(),
                 fields.optional("psn", parse_psn)?.unwrap_or_default(),
             ),
             _ => QpSpec::new(
                 qpn,
-                fields.required("peer-qpn", parse_qpn)?,
+                fields.required("peer-qpn", peer_qpn)?,
                 fields.required("psn", parse_psn)?,
             ),
         };
@@ -141,6 +152,41 @@ impl FromStr for QpSpec {
 
     fn from_str(text: &str) -> Result<QpSpec, String> {
         QpSpec::from_fields(&Fields::from_option(text, Self::KEYS)?)
+    }
+}
+
+/// As `--qp` takes it.
+impl fmt::Display for QpSpec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let QpSpec {
+            qpn,
+            peer_qpn,
+            psn,
+            transport,
+            qkey,
+            read_depth,
+            ..
+        } = self;
+        let (access, rnr_timer) = (fields::access_letters(self.access), self.rnr_timer.code());
+        write!(
+            f,
+            "qpn={qpn},peer-qpn={peer_qpn},psn={psn},type={transport},access={access}"
+        )?;
+        write!(
+            f,
+            ",qkey={qkey:#x},read-depth={read_depth},rnr-timer={rnr_timer}"
+        )?;
+        let optional = [
+            ("peer", self.peer.map(|peer| peer.to_string())),
+            ("mtu", self.mtu.map(|mtu| mtu.to_string())),
+            ("recv", self.receives.map(|count| count.to_string())),
+            ("recv-len", self.receive_len.map(|len| len.to_string())),
+            ("send-psn", self.send_psn.map(|psn| psn.to_string())),
+        ];
+        let mut given = optional
+            .iter()
+            .filter_map(|(name, value)| Some((name, value.as_ref()?)));
+        given.try_for_each(|(name, value)| write!(f, ",{name}={value}"))
     }
 }
 
@@ -203,5 +249,14 @@ impl FromStr for RegionSpec {
 
     fn from_str(text: &str) -> Result<RegionSpec, String> {
         RegionSpec::from_fields(&Fields::from_option(text, Self::KEYS)?)
+    }
+}
+
+/// As `--mr` takes it, without its files.
+impl fmt::Display for RegionSpec {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let RegionSpec { va, len, rkey, .. } = self;
+        let access = fields::access_letters(self.access);
+        write!(f, "va={va:#x},len={len},rkey={rkey:#x},access={access}")
     }
 }

@@ -43,6 +43,11 @@ impl Mark {
         matches!(self, Mark::Drop | Mark::Coalesce)
     }
 
+    /// An analyser is not shown it, since the frame's fault is ours.
+    pub fn hides_frame(self) -> bool {
+        matches!(self, Mark::Corrupt | Mark::Duplicate)
+    }
+
     /// That of its kind of fault.
     pub fn name(self) -> &'static str {
         match self {

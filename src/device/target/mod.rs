@@ -100,6 +100,8 @@ pub struct Target {
     introduced: FxHashSet<IpAddr>,
     adopted: usize,
     allowance: Arc<Allowance>,
+    /// A declared region up to this size is not sparse.
+    largest_block: u64,
     cq: CqId,
     inboxes_made: u32,
     losses: u64,
@@ -128,10 +130,20 @@ impl Target {
             introduced: FxHashSet::default(),
             adopted: 0,
             allowance: Allowance::new(policy.max_memory),
+            largest_block: 256 << 20,
             inboxes_made: 0,
             losses: 0,
             link_drops: 0,
             news: VecDeque::new(),
+        }
+    }
+
+    /// One of several whose memory is all sparse, and within one allowance.
+    pub fn sharing(policy: Policy, allowance: &Arc<Allowance>) -> Target {
+        Target {
+            allowance: allowance.clone(),
+            largest_block: 0,
+            ..Target::new(policy)
         }
     }
 

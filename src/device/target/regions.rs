@@ -23,31 +23,33 @@ pub struct ServedRegion {
 
 impl Target {
     pub(super) fn register(&mut self, plan: RegionPlan) -> Result<(), VerbError> {
-        const LARGEST_BLOCK: u64 = 256 << 20;
         let spec = &plan.spec;
-        let is_one_block = plan.origin == Origin::Declared && spec.len <= LARGEST_BLOCK;
+        let is_one_block = plan.origin == Origin::Declared && spec.len <= self.largest_block;
         let sparse = (!is_one_block).then(|| Arc::new(Sparse::new(&self.allowance)));
         let memory: Arc<dyn Memory> = match &sparse {
             Some(sparse) => sparse.clone(),
             None => Arc::new(Dense::from(vec![0; spec.len as usize])),
         };
+        self.share_region(ServedRegion {
+            plan,
+            memory,
+            sparse,
+        })
+    }
+
+    /// Serves memory that another target may serve too.
+    pub fn share_region(&mut self, served: ServedRegion) -> Result<(), VerbError> {
+        let (plan, spec) = (&served.plan, &served.plan.spec);
         let region = Region {
             domain: DomainId(plan.domain),
             start: spec.va,
             len: spec.len,
             access: spec.access | Access::LOCAL_WRITE,
-            memory: memory.clone(),
+            memory: served.memory.clone(),
             invalidatable: plan.origin == Origin::Adopted,
         };
         self.engine.register(spec.rkey, region)?;
-        self.regions.insert(
-            spec.rkey,
-            ServedRegion {
-                plan,
-                memory,
-                sparse,
-            },
-        );
+        self.regions.insert(spec.rkey, served);
         Ok(())
     }
 
@@ -69,6 +71,14 @@ impl Target {
 }
 
 impl ServedRegion {
+    /// Fills it from the file of its `load=`, if it has one.
+    pub fn load_its_file(&self) -> Result<(), String> {
+        self.plan.spec.load.iter().try_for_each(|path| {
+            (File::open(path).and_then(|file| self.load(file)))
+                .map_err(|error| format!("--mr load={}: {error}", path.display()))
+        })
+    }
+
     /// Fills the region from its start. More bytes than it holds are an error.
     pub fn load(&self, mut bytes: impl Read) -> io::Result<()> {
         let (mut offset, mut buffer) = (0, vec![0; COPY_LEN]);

@@ -73,6 +73,12 @@ impl Origin {
     pub fn name(self) -> &'static str {
         ["declared", "adopted", "perftest", "pingpong", "cm"][self as usize]
     }
+
+    pub fn named(name: &str) -> Option<Origin> {
+        use Origin::*;
+        let all = [Declared, Adopted, Perftest, Pingpong, Cm];
+        all.into_iter().find(|origin| origin.name() == name)
+    }
 }
 
 /// How a queue pair sends requests of its own.

@@ -14,11 +14,9 @@ mod script;
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use fastrand::Rng;
-
 use super::{Analyser, Observation, Options, Report};
 use crate::rules::Severity;
-use crate::testing::seeds;
+use crate::testing::assert_for_seeds;
 use crate::wire::Start;
 
 /// Frames, ten microseconds apart.
@@ -44,15 +42,4 @@ fn named(report: &Report, least: Severity) -> BTreeSet<&'static str> {
         causes.chain(finding.causes.is_empty().then(|| finding.rule.id()))
     });
     names.collect()
-}
-
-/// Runs every seed, and lists all that fail.
-#[track_caller]
-fn assert_for_seeds(usual: usize, mut run: impl FnMut(usize, &mut Rng) -> Result<(), String>) {
-    let failures = seeds(0..usual as u64).filter_map(|seed| {
-        let failure = run(seed as usize, &mut Rng::with_seed(seed)).err()?;
-        Some(format!("SOFTROCE_SEEDS={seed}: {failure}\n"))
-    });
-    let failures: String = failures.collect();
-    assert!(failures.is_empty(), "\n{failures}");
 }

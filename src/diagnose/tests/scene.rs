@@ -85,6 +85,7 @@ impl Scene {
             self.server.rkey,
         )];
         let declared = Declared {
+            bench: Default::default(),
             qps: vec![qp],
             regions,
         };

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use serde::Serialize;
 
 use super::{Input, Policy};
+use crate::device::replay::Counts;
 use crate::diagnose::{Finding, Packets, Report};
 use crate::rules::{Cause, Rule, Severity};
 
@@ -16,6 +17,8 @@ pub struct Document<'a> {
     version: u32,
     input: &'a Input,
     packets: Packets,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    replay: Option<Counts>,
     findings: Vec<JsonFinding<'a>>,
     missing: Vec<&'static str>,
     learned: &'a [String],
@@ -30,6 +33,7 @@ impl<'a> Document<'a> {
             version: VERSION,
             input,
             packets: report.packets,
+            replay: input.replay,
             findings: report.findings.iter().map(finding).collect(),
             missing: policy.missing(report),
             learned: &report.learned,

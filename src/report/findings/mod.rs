@@ -8,6 +8,7 @@ pub mod terminal;
 pub use policy::{Policy, identifier};
 
 use crate::capture::Reader;
+use crate::device::replay::Counts;
 use crate::diagnose::counted;
 
 /// What the reader of the input has to say besides the packets.
@@ -18,6 +19,9 @@ pub struct Input {
     pub guesses: Vec<String>,
     /// What was cut off, left unused or lost.
     pub notes: Vec<String>,
+    /// What came of replaying it.
+    #[serde(skip)]
+    pub replay: Option<Counts>,
 }
 
 impl Input {
@@ -32,6 +36,7 @@ impl Input {
             name,
             guesses: reader.guesses().to_vec(),
             notes,
+            replay: None,
         }
     }
 }

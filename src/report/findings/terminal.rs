@@ -6,6 +6,7 @@ use anstyle::{AnsiColor, Style};
 use rustc_hash::FxHashMap;
 
 use super::{Input, Policy};
+use crate::device::replay::Counts;
 use crate::diagnose::{Finding, Report, counted};
 use crate::rules::{Rule, Severity};
 
@@ -54,7 +55,42 @@ pub fn write_report(
         let red = style(Severity::Error);
         writeln!(out, "{red}missing{red:#}: {id} was expected and not found")?;
     }
+    if let Some(counts) = &input.replay {
+        writeln!(out, "{}", replay_summary(counts))?;
+    }
     writeln!(out, "{BOLD}{}{BOLD:#}", summary(report, policy))
+}
+
+/// "3 executed, 1 dropped", without the counts that are zero.
+fn tally<const N: usize>(counts: [(u64, &str); N]) -> String {
+    let counts = counts.into_iter().filter(|(count, _)| *count > 0);
+    let words: Vec<_> = counts
+        .map(|(count, kind)| format!("{count} {kind}"))
+        .collect();
+    words.join(", ")
+}
+
+pub fn replay_summary(counts: &Counts) -> String {
+    let outcomes = tally([
+        (counts.executed, "executed"),
+        (counts.duplicate, "duplicate"),
+        (counts.dropped, "dropped"),
+        (counts.naked, "NAKed"),
+    ]);
+    let requests = match counts.requests {
+        0 => "no request".to_owned(),
+        requests => format!("{} ({outcomes})", counted(requests, "request")),
+    };
+    let verdicts = match counts.verdicts_compared {
+        0 => String::new(),
+        verdicts => format!(" and {}", counted(verdicts, "verdict")),
+    };
+    format!(
+        "replayed {requests}; compared {} of {}{verdicts}: {}",
+        counts.answers_compared,
+        counted(counts.answers_recorded, "recorded answer"),
+        counted(counts.differences, "difference"),
+    )
 }
 
 /// What was guessed, noted and learned, before the findings.
@@ -214,20 +250,12 @@ pub fn summary(report: &Report, policy: &Policy) -> String {
             )
         }
         roce => {
-            let icrcs = [
+            let icrcs = tally([
                 (packets.icrc_good, "good"),
                 (packets.icrc_bad, "bad"),
                 (packets.icrc_unchecked, "unchecked"),
-            ];
-            let icrcs = icrcs.into_iter().filter(|(count, _)| *count > 0);
-            let icrcs: Vec<_> = icrcs
-                .map(|(count, kind)| format!("{count} {kind}"))
-                .collect();
-            format!(
-                "{} (ICRC: {})",
-                counted(roce, "RoCE packet"),
-                icrcs.join(", ")
-            )
+            ]);
+            format!("{} (ICRC: {icrcs})", counted(roce, "RoCE packet"))
         }
     };
     let count = |severity: Severity| match report.count(severity) {

@@ -17,10 +17,11 @@ pub use terminal::Terminal;
 pub use wording::{describe_qp, describe_region};
 
 use crate::capture::{Direction, Record};
+use crate::device::notes::Note;
 use crate::device::responder::Totals;
 use crate::device::responder::journal::{Entry, Event, Notice, Reader, Seen, since_1970};
 use crate::device::shadow::Shadow;
-use crate::device::target::{Judgement, News, ServedRegion, Setup};
+use crate::device::target::{Judgement, News, Policy, ServedRegion, Setup};
 use crate::diagnose::{self, Analyser, FindingKey, Observation, Place, Report};
 use crate::rules::{Cause, Rule, Severity, Violation};
 use crate::wire::{Frame, Icrc, Mac, Packet, Start};
@@ -56,7 +57,9 @@ pub struct Reporter {
 }
 
 impl Reporter {
-    pub fn new(outputs: Outputs, udp_port: u16) -> Reporter {
+    pub fn new(mut outputs: Outputs, policy: Policy) -> Reporter {
+        let udp_port = policy.udp_port;
+        outputs.note(&Note::Policy(policy));
         Reporter {
             outputs,
             analyser: Analyser::new(diagnose::Options {
@@ -176,6 +179,8 @@ impl Reporter {
                     self.own_mac = identity.mac;
                 }
                 self.shadow.set_up(&mut self.analyser, step);
+                self.outputs.note(&Note::Setup(step.clone()));
+                self.frames += u64::from(self.outputs.spill_notes(time));
             }
             Event::News(News::RegionClosed(region)) => self.outputs.dump(region),
             Event::News(news) => self.shadow.hear(&mut self.analyser, news),

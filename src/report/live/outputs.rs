@@ -8,6 +8,7 @@ use std::time::Duration;
 use super::json::JsonLines;
 use super::{Arrived, Terminal, wording};
 use crate::capture::{Record, Writer};
+use crate::device::notes::Note;
 use crate::device::responder::Totals;
 use crate::device::responder::journal::{Event, Notice};
 use crate::device::target::{Origin, ServedRegion};
@@ -26,6 +27,8 @@ pub struct Outputs {
     json: Option<Named<JsonLines>>,
     recording: Option<Named<Writer<Sink>>>,
     dump_directory: Option<PathBuf>,
+    /// For the comment of the next frame that is recorded.
+    notes: String,
     failed: bool,
 }
 
@@ -72,6 +75,7 @@ impl Outputs {
             json: None,
             recording: None,
             dump_directory: None,
+            notes: String::new(),
             failed: false,
         }
     }
@@ -110,27 +114,58 @@ impl Outputs {
         self.complain(failure);
     }
 
-    pub(super) fn record(&mut self, record: &Record<'_>) {
-        self.with_recording(|writer| writer.write(record));
+    pub(super) fn note(&mut self, note: &Note) {
+        if self.recording.is_some() {
+            self.notes += "\n";
+            self.notes += &note.line();
+        }
     }
 
-    pub(super) fn packet(&mut self, arrived: &Arrived<'_>, record: &Record<'_>) {
-        self.terminal.packet(arrived);
-        self.with_json(|json| json.packet(arrived));
+    /// Gives the notes an empty frame of their own, before they outgrow a comment. Says if it did.
+    pub(super) fn spill_notes(&mut self, time: Duration) -> bool {
+        const MOST: usize = 1 << 15;
+        let are_many = self.notes.len() > MOST;
+        if are_many {
+            self.record_gap(time, 0, "");
+        }
+        are_many
+    }
+
+    pub(super) fn record(&mut self, record: &Record<'_>) {
+        let notes = std::mem::take(&mut self.notes);
         self.with_recording(|writer| {
+            let comment = format!("{}{notes}", record.comment.unwrap_or_default());
             writer.write(&Record {
-                comment: Some(&wording::verdict(&arrived.judgement)),
+                comment: Some(comment.trim_start()),
                 ..*record
             })
         });
     }
 
+    fn record_gap(&mut self, time: Duration, dropped: u64, comment: &str) {
+        self.record(&Record::gap(time, dropped, comment));
+    }
+
+    pub(super) fn packet(&mut self, arrived: &Arrived<'_>, record: &Record<'_>) {
+        self.terminal.packet(arrived);
+        self.with_json(|json| json.packet(arrived));
+        if self.recording.is_some() {
+            self.record(&Record {
+                comment: Some(&wording::verdict(&arrived.judgement)),
+                ..*record
+            });
+        }
+    }
+
     pub(super) fn gap(&mut self, time: Duration, lost: u64, unlogged: u64) {
         self.terminal.gap(lost, unlogged);
         self.with_json(|json| json.gap(time, lost, unlogged));
-        self.with_recording(|writer| {
-            writer.gap(time, lost + unlogged, &wording::gap(lost, unlogged))
-        });
+        for (count, note) in [(lost, Note::Lost), (unlogged, Note::Unlogged)] {
+            if count > 0 {
+                self.note(&note);
+            }
+        }
+        self.record_gap(time, lost + unlogged, &wording::gap(lost, unlogged));
     }
 
     pub(super) fn event(&mut self, time: Duration, event: &Event) {

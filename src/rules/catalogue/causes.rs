@@ -407,4 +407,29 @@ catalogue! {
         summary: "the ACK carries the PSN that the responder expects next",
         fix: "Acknowledge with the PSN of the request itself. Only a sequence NAK carries the next.",
     }
+    ReplayAnswer {
+        id: "replay.answer", rules: &[Rule::ReplayDiffers],
+        summary: "the recorded answer means something else than ours",
+        fix: "If the responder had fewer rights or a shorter region than we assume, give them with --qp and --mr.",
+    }
+    ReplayData {
+        id: "replay.data", rules: &[Rule::ReplayDiffers],
+        summary: "the recorded data is not what earlier requests left in that memory",
+        fix: "Check the responder's memory path, unless its own program changed those bytes.",
+    }
+    ReplayMsn {
+        id: "replay.msn", rules: &[Rule::ReplayDiffers],
+        summary: "the recorded MSN is not the number of completed messages",
+        fix: "Count each message once, when its last packet is executed, and no duplicate.",
+    }
+    ReplayUnanswered {
+        id: "replay.unanswered", rules: &[Rule::ReplayDiffers],
+        summary: "a request that needs an answer never got one",
+        fix: "Answer every READ and atomic, and every packet with AckReq.",
+    }
+    ReplayVerdict {
+        id: "replay.verdict", rules: &[Rule::ReplayDiffers],
+        summary: "the live responder that made this recording judged the packet differently",
+        fix: "Compare the two releases, and whether the recording was edited.",
+    }
 }

@@ -432,6 +432,12 @@ catalogue! {
         effect: "Segmentation offload does that on the sending or receiving host. They are split and judged one by one.",
         fix: "Nothing needs to change.",
     }
+    ReplayDiffers {
+        id: "replay.differs", severity: Error,
+        summary: "The recorded responder did not do what softroce does with the same requests.",
+        effect: "Either it is wrong, or the capture does not show how it was set up. Ours is what is expected.",
+        fix: "Give its set-up with --qp and --mr, or mend the responder.",
+    }
     CheckLimit {
         id: "check.limit", severity: Warning,
         summary: "A limit of the analysis was reached.",

@@ -43,6 +43,10 @@ impl Responder {
         }
     }
 
+    pub fn msn(&self) -> u32 {
+        self.msn & Psn::MAX
+    }
+
     pub fn expected_psn(&self) -> Psn {
         self.expected
     }
@@ -135,7 +139,7 @@ impl Responder {
     fn ack(&self) -> Aeth {
         Aeth {
             syndrome: Syndrome::Ack(self.receives.credits()),
-            msn: self.msn & Psn::MAX,
+            msn: self.msn(),
         }
     }
 

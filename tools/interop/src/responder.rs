@@ -14,7 +14,12 @@ use crate::trial::Trial;
 /// The file that [`check_recording`] reads.
 pub const RECORDING: &str = "own.pcapng";
 /// The rules that right traffic breaks when frames are lost.
-pub const RECOVERY: [&str; 2] = ["psn.ahead", "psn.duplicate"];
+pub const RECOVERY: [&str; 4] = [
+    "psn.ahead",
+    "psn.duplicate",
+    "response.missing",
+    "response.stale",
+];
 
 #[derive(Debug)]
 pub struct Responder {
@@ -50,18 +55,21 @@ impl Responder {
     }
 }
 
-/// `softroce check` finds no error in what the responder recorded with `--pcap`.
+/// `softroce check` finds no error in what the responder recorded with `--pcap`, and
+/// `softroce replay` comes to the same verdicts.
 pub fn check_recording(trial: &Trial<'_>) -> Result<()> {
-    let output = trial
-        .host(&format!("softroce check {RECORDING} --json"))?
-        .succeed()?;
-    let report: Value = serde_json::from_str(&output)?;
-    let packets = &report["packets"];
+    let line = format!("softroce replay {RECORDING} --json");
+    let report: Value = serde_json::from_str(&trial.host(&line)?.succeed()?)?;
+    let (packets, replay) = (&report["packets"], &report["replay"]);
     ensure!(
         packets["roce"].as_u64() > Some(0) && packets["icrc_good"] == packets["roce"],
         "the recording holds {packets}"
     );
-    trial.note(format!("{} recorded packets pass check", packets["roce"]));
+    ensure!(
+        replay["verdicts_compared"] == replay["requests"] && replay["requests"] != 0,
+        "not every verdict was compared: {replay}"
+    );
+    trial.note(format!("{} recorded packets replay", packets["roce"]));
     Ok(())
 }
 
@@ -120,6 +128,6 @@ impl Summary {
 
     /// Nothing was lost or refused. A busy machine may still make the peer time out and repeat itself.
     pub fn clean(&self) -> Result<&Self> {
-        self.no_false_alarm(&["psn.duplicate"])
+        self.no_false_alarm(&["psn.duplicate", "response.stale"])
     }
 }

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use softroce::unstable::probe::{
-    Access, Aftermath, Bench, Ends, Filter, Mac, Numbers, OnLink, PacketLink, PacketOptions,
-    QpState, Qpn, SENDER_QPN, Script, Setup, Station, Vlan, Vlans, WITNESS_PEER_QPN, Wire, own_mac,
+    Aftermath, Bench, Ends, Filter, Mac, Numbers, OnLink, PacketLink, PacketOptions, QpState, Qpn,
+    SENDER_QPN, Script, Setup, Station, Vlan, Vlans, WITNESS_PEER_QPN, Wire, access_letters,
+    own_mac,
 };
 
 use crate::agent::Agent;
@@ -149,18 +150,6 @@ pub const DECLARED: Numbers = Numbers {
     rkey: 0x2c4,
 };
 
-fn letters(access: Access) -> String {
-    let rights = [
-        (Access::REMOTE_READ, 'r'),
-        (Access::REMOTE_WRITE, 'w'),
-        (Access::REMOTE_ATOMIC, 'a'),
-    ];
-    let granted = rights
-        .into_iter()
-        .filter(|(right, _)| access.contains(*right));
-    granted.map(|(_, letter)| letter).collect()
-}
-
 fn qp_option(setup: &Setup, qpn: Qpn, peer: IpAddr, peer_qpn: Qpn) -> String {
     let Setup {
         transport,
@@ -172,9 +161,9 @@ fn qp_option(setup: &Setup, qpn: Qpn, peer: IpAddr, peer_qpn: Qpn) -> String {
         receive_len,
         ..
     } = setup;
-    let (access, qkey) = (letters(setup.access), Setup::QKEY);
+    let (access, qkey) = (access_letters(setup.access), Setup::QKEY);
     format!(
-        "--qp qpn={qpn},peer={peer},peer-qpn={peer_qpn},psn={psn},type={transport},mtu={mtu},access={access},\
+        "--qp qpn={qpn},peer={peer},peer-qpn={peer_qpn},psn={psn},send-psn={psn},type={transport},mtu={mtu},access={access},\
          recv={receives},recv-len={receive_len},read-depth={read_depth},rnr-timer={rnr_timer},qkey={qkey}"
     )
 }
@@ -200,7 +189,7 @@ impl Bench for Softroce<'_> {
             qp_option(setup, qpn, sender, SENDER_QPN),
             qp_option(&Setup::default(), witness, sender, WITNESS_PEER_QPN),
             setup.region.len(),
-            letters(setup.region_access),
+            access_letters(setup.region_access),
         );
         self.running = Some(Responder::start(self.trial, &options)?);
         Ok(Some((DECLARED, witness)))

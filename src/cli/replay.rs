@@ -1,0 +1,86 @@
+//! `softroce replay`: the recorded requests to our engine, and its answers beside the recorded ones.
+
+use std::io::{self, Write};
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::exit::{Failure, Outcome};
+use super::judging::{self, Judged};
+use crate::capture::{Record, Writer};
+use crate::connect::spec::parse_address;
+use crate::device::replay::{Replayed, Sink, replay};
+use crate::device::target::ServedRegion;
+use crate::wire::Start;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// Stand in only for the host with this address [default: for every host]
+    #[arg(long = "as", value_name = "ADDRESS", value_parser = parse_address)]
+    only: Option<IpAddr>,
+
+    /// Write our answers as pcapng
+    #[arg(long, value_name = "FILE")]
+    pcap: Option<PathBuf>,
+
+    /// Write what the requests leave in each host's regions into this directory
+    #[arg(long, value_name = "DIR")]
+    dump: Option<PathBuf>,
+
+    #[command(flatten)]
+    common: judging::Args,
+}
+
+struct Files<'a> {
+    answers: Option<Writer<&'a mut dyn Write>>,
+    dump: Option<&'a Path>,
+}
+
+impl Sink for Files<'_> {
+    fn answer(&mut self, time: Duration, frame: &[u8]) -> io::Result<()> {
+        let record = Record {
+            time: Some(time),
+            ..Record::new(Start::Ethernet, frame)
+        };
+        (self.answers.iter_mut()).try_for_each(|writer| writer.write(&record))
+    }
+
+    fn region(&mut self, host: IpAddr, region: &ServedRegion) -> io::Result<()> {
+        let Some(directory) = self.dump.map(|all| all.join(host.to_string())) else {
+            return Ok(());
+        };
+        (std::fs::create_dir_all(&directory).and_then(|()| region.dump_parts(&directory)))
+            .map(drop)
+            .map_err(|error| io::Error::other(format!("--dump {}: {error}", directory.display())))
+    }
+}
+
+pub fn run(args: Args) -> Outcome {
+    let mut outputs = args.common.outputs();
+    let pcap = outputs.open("--pcap", args.pcap.as_deref())?;
+    let mut judged = args.common.judge(outputs, true)?;
+    let play = |judged: &Judged, out: Option<&mut dyn Write>| -> Result<Replayed, Failure> {
+        let mut files = Files {
+            answers: out.map(|out| Writer::new(out as _, &[])).transpose()?,
+            dump: args.dump.as_deref(),
+        };
+        Ok(replay(
+            &judged.survey,
+            &mut judged.reread()?,
+            args.only,
+            &mut files,
+        )?)
+    };
+    let replayed = match pcap {
+        Some(file) => file.write(|out| Ok(play(&judged, Some(out))))??,
+        None => play(&judged, None)?,
+    };
+    for region in &replayed.declared_regions {
+        if let Some(path) = &region.plan.spec.dump {
+            (region.dump(path))
+                .map_err(|error| format!("--mr dump={}: {error}", path.display()))?;
+        }
+    }
+    replayed.add_to(&mut judged.survey.report);
+    judged.report("replay", Some(replayed.counts))
+}

@@ -1,0 +1,166 @@
+//! A capture's records, given to the analyser: once to judge them, and again to act on the result.
+
+use rustc_hash::FxHashMap;
+
+use super::faults::Mark;
+use super::notes::Note;
+use super::shadow::Shadow;
+use crate::capture::{self, Direction, Reader, Record};
+use crate::diagnose::{
+    Analyser, Annotation, Connection, ConnectionId, Finding, FindingKey, Observation, Options,
+    Place, Report, Seat, counted,
+};
+use crate::rules::Severity;
+
+#[derive(Debug)]
+struct Inspection {
+    analyser: Analyser,
+    /// Without it, the user's options count and the recording's notes do not.
+    shadow: Option<Shadow>,
+    unreadable_notes: u64,
+    injected: u64,
+}
+
+impl Inspection {
+    fn new(options: Options) -> Inspection {
+        Inspection {
+            shadow: options.declared.is_empty().then(Shadow::default),
+            analyser: Analyser::new(options),
+            unreadable_notes: 0,
+            injected: 0,
+        }
+    }
+
+    /// `None` for a record that is not to be judged.
+    fn observe(&mut self, record: &Record<'_>) -> Option<Annotation<'_>> {
+        if record.dropped_before > 0 {
+            self.analyser.gap();
+        }
+        if let Some(comment) = record.comment {
+            self.take_notes(comment);
+            let mark = Mark::in_comment(comment);
+            self.injected += u64::from(mark.is_some_and(|mark| mark != Mark::Aftermath));
+            if mark.is_some_and(Mark::hides_frame) {
+                return None;
+            }
+        }
+        let observation = Observation {
+            place: place_of(record),
+            wire_len: record.original_len,
+            offset: record.offset,
+            outbound: record.direction == Some(Direction::Outbound),
+            ..Observation::new(record.number, record.start, record.bytes)
+        };
+        (!record.is_gap()).then(|| self.analyser.observe(&observation))
+    }
+
+    fn take_notes(&mut self, comment: &str) {
+        let Some(shadow) = &mut self.shadow else {
+            return;
+        };
+        for note in Note::all_in(comment) {
+            match note {
+                Some(Note::Setup(step)) => shadow.set_up(&mut self.analyser, &step),
+                Some(_) => {}
+                None => self.unreadable_notes += 1,
+            }
+        }
+    }
+}
+
+pub fn place_of(record: &Record<'_>) -> Place {
+    Place {
+        frame: record.number,
+        line: record.line,
+        time: record.time,
+    }
+}
+
+/// All that one pass has found.
+#[derive(Debug)]
+pub struct Survey {
+    pub report: Report,
+    pub options: Options,
+    analyser: Analyser,
+}
+
+/// A record, with what the whole capture says of it.
+#[derive(Debug)]
+pub struct Visit<'a, 's> {
+    pub record: &'a Record<'a>,
+    pub sender: Option<Seat>,
+    pub findings: &'a [&'s Finding],
+}
+
+impl<'s> Visit<'_, 's> {
+    /// A note may be about every packet, so it is marked only at its first.
+    pub fn worth_marking(&self) -> impl Iterator<Item = &'s Finding> {
+        let findings = self.findings.iter().copied();
+        findings.filter(|f| f.severity > Severity::Note || f.first.frame == self.record.number)
+    }
+}
+
+impl Survey {
+    pub fn of(reader: &mut Reader<'_>, options: Options) -> Result<Survey, capture::Error> {
+        let mut inspection = Inspection::new(options.clone());
+        while let Some(record) = reader.next_record()? {
+            inspection.observe(&record);
+        }
+        let mut report = inspection.analyser.finish();
+        if inspection.injected > 0 {
+            report.learned.push(format!(
+                "from the recording: softroce injected faults into {}, which are not the sender's doing",
+                counted(inspection.injected, "frame")
+            ));
+        }
+        if inspection.unreadable_notes > 0 {
+            report.unchecked.push(format!(
+                "{} on the responder's set-up: damaged, or from a later release",
+                counted(inspection.unreadable_notes, "note")
+            ));
+        }
+        Ok(Survey {
+            report,
+            options,
+            analyser: inspection.analyser,
+        })
+    }
+
+    pub fn connection(&self, id: ConnectionId) -> Option<Connection> {
+        self.analyser.connection(id)
+    }
+
+    /// Reads the same capture again. The analyser is deterministic, so it names the same things.
+    pub fn revisit<'s, E: From<capture::Error>>(
+        &'s self,
+        reader: &mut Reader<'_>,
+        mut visit: impl FnMut(&Visit<'_, 's>) -> Result<(), E>,
+    ) -> Result<(), E> {
+        let all = self.report.findings.iter();
+        let standing: FxHashMap<FindingKey, &Finding> = all.map(|f| (f.key, f)).collect();
+        // Some findings are raised only later, about a frame that is long past.
+        let mut by_first_frame = FxHashMap::<u64, Vec<&Finding>>::default();
+        for finding in &self.report.findings {
+            let same = by_first_frame.entry(finding.first.frame).or_default();
+            same.push(finding);
+        }
+        let mut inspection = Inspection::new(self.options.clone());
+        let mut findings = Vec::new();
+        while let Some(record) = reader.next_record()? {
+            let annotation = inspection.observe(&record);
+            let keys = annotation.iter().flat_map(|annotation| annotation.findings);
+            findings.clear();
+            findings.extend(keys.filter_map(|key| standing.get(key).copied()));
+            findings.extend(by_first_frame.get(&record.number).into_iter().flatten());
+            findings.sort_by_key(|finding| finding.key);
+            findings.dedup_by_key(|finding| finding.key);
+            let sender = annotation.and_then(|annotation| annotation.sender);
+            visit(&Visit {
+                record: &record,
+                sender: sender.map(|seat| self.analyser.settled_seat(seat)),
+                findings: &findings,
+            })?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,263 @@
+//! What the live responder writes into the comments of its recording, so that it can be replayed.
+//!
+//! A comment's first line is the packet's verdict. Each further line that begins with [`PREFIX`]
+//! is something that the target was told before that packet. Users keep recordings: a later
+//! release may add to this format, and must read all of it.
+
+use std::net::IpAddr;
+
+use serde::{Deserialize, Serialize};
+
+use super::target::{Identity, Origin, Policy, QpPlan, RegionPlan, Sending, Setup};
+use crate::connect::spec::{QpSpec, RegionSpec};
+use crate::rules::Rule;
+use crate::transport::Outcome;
+use crate::wire::{Mtu, Qpn};
+
+const PREFIX: &str = "softroce/1 ";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Note {
+    Policy(Policy),
+    Setup(Setup),
+    /// The target never got the frames that are missing here.
+    Lost,
+    /// It did get them.
+    Unlogged,
+}
+
+/// Queue pairs and regions are written as for `--qp` and `--mr`.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+enum Stored {
+    Policy {
+        udp_port: u16,
+        adopts_senders: bool,
+        adopts_keys: bool,
+        peer_qpn: Option<u32>,
+        mtu: Option<u32>,
+        resynchronises: bool,
+        read_retry_restarts: bool,
+        max_memory: u64,
+    },
+    Identity {
+        mac: Option<String>,
+        addresses: Vec<IpAddr>,
+    },
+    Qp {
+        spec: String,
+        origin: String,
+        local: Option<IpAddr>,
+        transport_known: bool,
+        domain: u32,
+        sends: bool,
+        peer_memory: Option<(u64, u32)>,
+    },
+    Mr {
+        spec: String,
+        origin: String,
+        domain: u32,
+        len_known: bool,
+    },
+    CloseQp(u32),
+    CloseMr(u32),
+    Introduced(IpAddr),
+    LinkDropped,
+    Lost,
+    Unlogged,
+}
+
+impl Note {
+    pub fn line(&self) -> String {
+        let json = serde_json::to_string(&Stored::from(self)).expect("every key is a string");
+        format!("{PREFIX}{json}")
+    }
+
+    /// The notes of a comment, and `None` for each that cannot be read.
+    pub fn all_in(comment: &str) -> impl Iterator<Item = Option<Note>> {
+        let lines = comment.lines().filter_map(|line| line.strip_prefix(PREFIX));
+        lines.map(|json| serde_json::from_str::<Stored>(json).ok()?.note())
+    }
+}
+
+/// The part of a recorded verdict whose wording never changes: `dropped [icrc.mismatch] ...`.
+pub fn verdict_in(comment: &str) -> Option<(Outcome, Option<Rule>)> {
+    let mut words = comment.lines().next()?.split([' ', ';']);
+    let first = words.next()?;
+    let outcome = (Outcome::ALL.into_iter()).find(|outcome| outcome.to_string() == first)?;
+    let id = (words.next()).and_then(|word| word.strip_prefix('[')?.strip_suffix(']'));
+    Some((outcome, id.and_then(Rule::from_id)))
+}
+
+impl From<&Note> for Stored {
+    fn from(note: &Note) -> Stored {
+        match note {
+            Note::Policy(policy) => Stored::Policy {
+                udp_port: policy.udp_port,
+                adopts_senders: policy.adopts_senders,
+                adopts_keys: policy.adopts_keys,
+                peer_qpn: policy.peer_qpn.map(Qpn::value),
+                mtu: policy.mtu.map(Mtu::bytes),
+                resynchronises: policy.resynchronises,
+                read_retry_restarts: policy.read_retry_restarts,
+                max_memory: policy.max_memory,
+            },
+            Note::Setup(Setup::Identity(identity)) => Stored::Identity {
+                mac: identity.mac.map(|mac| mac.to_string()),
+                addresses: identity.addresses.clone(),
+            },
+            Note::Setup(Setup::Qp(plan)) => Stored::Qp {
+                spec: plan.spec.to_string(),
+                origin: plan.origin.name().to_owned(),
+                local: plan.local,
+                transport_known: plan.transport_known,
+                domain: plan.domain,
+                sends: plan.sending.is_some(),
+                peer_memory: plan.peer_memory,
+            },
+            Note::Setup(Setup::Region(plan)) => Stored::Mr {
+                spec: plan.spec.to_string(),
+                origin: plan.origin.name().to_owned(),
+                domain: plan.domain,
+                len_known: plan.len_known,
+            },
+            Note::Setup(Setup::CloseQp(qpn)) => Stored::CloseQp(qpn.value()),
+            Note::Setup(Setup::CloseRegion(rkey)) => Stored::CloseMr(*rkey),
+            Note::Setup(Setup::Introduced(peer)) => Stored::Introduced(*peer),
+            Note::Setup(Setup::LinkDropped) => Stored::LinkDropped,
+            Note::Lost => Stored::Lost,
+            Note::Unlogged => Stored::Unlogged,
+        }
+    }
+}
+
+impl Stored {
+    fn note(self) -> Option<Note> {
+        let step = match self {
+            Stored::Policy {
+                udp_port,
+                adopts_senders,
+                adopts_keys,
+                peer_qpn,
+                mtu,
+                resynchronises,
+                read_retry_restarts,
+                max_memory,
+            } => {
+                return Some(Note::Policy(Policy {
+                    udp_port,
+                    adopts_senders,
+                    adopts_keys,
+                    peer_qpn: peer_qpn.map(Qpn::new),
+                    mtu: mtu.and_then(|bytes| Mtu::from_bytes(bytes.into())),
+                    resynchronises,
+                    read_retry_restarts,
+                    max_memory,
+                }));
+            }
+            Stored::Lost => return Some(Note::Lost),
+            Stored::Unlogged => return Some(Note::Unlogged),
+            Stored::Identity { mac, addresses } => Setup::Identity(Identity {
+                mac: mac.map(|mac| mac.parse()).transpose().ok()?,
+                addresses,
+            }),
+            Stored::Qp {
+                spec,
+                origin,
+                local,
+                transport_known,
+                domain,
+                sends,
+                peer_memory,
+            } => Setup::Qp(QpPlan {
+                spec: QpSpec::with_any_peer_qpn(&spec).ok()?,
+                origin: Origin::named(&origin)?,
+                local,
+                transport_known,
+                domain,
+                sending: sends.then(Sending::default),
+                peer_memory,
+            }),
+            Stored::Mr {
+                spec,
+                origin,
+                domain,
+                len_known,
+            } => Setup::Region(RegionPlan {
+                // A recording must never name a file to read or write.
+                spec: RegionSpec {
+                    load: None,
+                    dump: None,
+                    ..spec.parse().ok()?
+                },
+                origin: Origin::named(&origin)?,
+                domain,
+                len_known,
+            }),
+            Stored::CloseQp(qpn) => Setup::CloseQp(Qpn::new(qpn)),
+            Stored::CloseMr(rkey) => Setup::CloseRegion(rkey),
+            Stored::Introduced(peer) => Setup::Introduced(peer),
+            Stored::LinkDropped => Setup::LinkDropped,
+        };
+        Some(Note::Setup(step))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::connect::spec::Declared;
+    use crate::wire::{Mac, Psn};
+
+    fn read(comment: &str) -> Vec<Option<Note>> {
+        Note::all_in(comment).collect()
+    }
+
+    #[test]
+    fn every_note_reads_back() {
+        let peer = "fd18::2".parse().unwrap();
+        let full = "qpn=17,peer-qpn=34,psn=9,peer=fd18::2,type=uc,mtu=512,recv=3,access=none,\
+                    recv-len=7,send-psn=5,qkey=6,read-depth=2,rnr-timer=1";
+        let odd_peer = QpSpec::new(Qpn::new(17), Qpn::new(0), Psn::new(0));
+        let steps = [
+            Setup::Identity(Identity {
+                mac: Some(Mac([2, 0, 0, 0, 0, 1])),
+                addresses: vec![peer],
+            }),
+            Setup::Qp(QpPlan::new(full.parse().unwrap(), Origin::Cm)),
+            Setup::Qp(QpPlan::new(odd_peer, Origin::Perftest)),
+            Setup::Region(RegionPlan::declared(
+                "va=8,len=1K,rkey=3,access=ra".parse().unwrap(),
+            )),
+            Setup::CloseQp(Qpn::new(17)),
+            Setup::CloseRegion(3),
+            Setup::Introduced(peer),
+            Setup::LinkDropped,
+        ];
+        let policy = Note::Policy(Policy::around(&Declared::default()));
+        for note in (steps.into_iter().map(Note::Setup)).chain([policy, Note::Lost, Note::Unlogged])
+        {
+            assert_eq!(read(&format!("executed\n{}", note.line())), [Some(note)]);
+        }
+        assert_eq!(read("softroce/1 {\"qp\""), [None]);
+    }
+
+    #[test]
+    fn a_recording_cannot_name_a_file() {
+        let plan = RegionPlan::declared("va=8,len=8,rkey=3".parse().unwrap());
+        let note = Note::Setup(Setup::Region(plan));
+        let forged = note.line().replace("va=", "load=a,dump=b,va=");
+        assert_eq!(read(&forged), [Some(note)]);
+    }
+
+    #[test]
+    fn a_verdict_is_read_by_its_outcome_and_rule() {
+        assert_eq!(
+            verdict_in("executed; sent"),
+            Some((Outcome::Executed, None))
+        );
+        let naked = Some((Outcome::Naked, Some(Rule::PsnAhead)));
+        assert_eq!(verdict_in("NAKed [psn.ahead] any words"), naked);
+        assert_eq!(verdict_in("a user's remark"), None);
+    }
+}
