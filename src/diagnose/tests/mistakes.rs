@@ -30,8 +30,8 @@ impl<'a> Trial<'a> {
         let [mut scene, earlier] = [(); 2].map(|()| Scene::over(is_v6, rng));
         // A wrong start that is a few PSNs ahead looks like loss.
         scene.client.psn = Psn::new(rng.u32(0x1000..0xff_0000));
-        // Its decimal digits fit the field.
-        scene.server.qpn = Qpn::new(rng.u32(0x1_0100..1_000_000));
+        // Its decimal digits fit the field, and swapping its bytes changes it.
+        scene.server.qpn = Qpn::new(rng.u32(0x1_0100..1_000_000) | 0x20);
         let is_declared = needs('!') || !needs('<') && rng.u8(..3) == 0;
         let mut trial = Trial {
             mistakes,
