@@ -156,7 +156,7 @@ impl Outbox for Framer {
     fn reserve(&mut self, route: &Route, len: usize) -> &mut [u8] {
         let envelope = self.envelope(route);
         self.unsealed = Some(envelope);
-        &mut self.frames.push_zeroed(envelope.frame_len(len))[envelope.bth_offset()..][..len]
+        &mut self.frames.push_blank(envelope.frame_len(len))[envelope.bth_offset()..][..len]
     }
 
     fn commit(&mut self) {

@@ -6,6 +6,7 @@ use std::ops::Range;
 /// A queue of frames. It stops allocating once it has grown to its working size.
 #[derive(Clone, Debug, Default)]
 pub struct Batch {
+    /// Beyond the newest frame it holds old bytes, which need no clearing to be used again.
     bytes: Vec<u8>,
     frames: VecDeque<Range<usize>>,
 }
@@ -18,7 +19,8 @@ impl Batch {
     /// Adds the frame that `build` appends to the buffer, which already holds the earlier frames.
     /// If it appends nothing, no frame is added.
     pub fn push_with<T>(&mut self, build: impl FnOnce(&mut Vec<u8>) -> T) -> T {
-        let start = self.bytes.len();
+        let start = self.end();
+        self.bytes.truncate(start);
         let result = build(&mut self.bytes);
         assert!(self.bytes.len() >= start, "earlier frames were cut");
         if self.bytes.len() > start {
@@ -27,11 +29,28 @@ impl Batch {
         result
     }
 
-    /// Adds a frame of `len` zeros, to be filled in.
+    fn end(&self) -> usize {
+        self.frames.back().map_or(0, |frame| frame.end)
+    }
+
+    /// Adds a frame of `len` bytes of earlier frames, all of which must be overwritten.
+    pub fn push_blank(&mut self, len: usize) -> &mut [u8] {
+        let range = self.end()..self.end() + len;
+        if self.bytes.len() < range.end {
+            self.bytes.resize(range.end, 0);
+        }
+        self.frames.push_back(range.clone());
+        if cfg!(debug_assertions) {
+            // So that a test notices a byte that is left as it was.
+            self.bytes[range.clone()].fill(0xa5);
+        }
+        &mut self.bytes[range]
+    }
+
     pub fn push_zeroed(&mut self, len: usize) -> &mut [u8] {
-        let start = self.bytes.len();
-        self.push_with(|bytes| bytes.resize(start + len, 0));
-        &mut self.bytes[start..]
+        let frame = self.push_blank(len);
+        frame.fill(0);
+        frame
     }
 
     pub fn push(&mut self, frame: &[u8]) {
@@ -46,9 +65,7 @@ impl Batch {
 
     /// Takes back the newest frame.
     pub fn pop(&mut self) {
-        if let Some(range) = self.frames.pop_back() {
-            self.bytes.truncate(range.start);
-        }
+        self.frames.pop_back();
     }
 
     pub fn iter(&self) -> impl ExactSizeIterator<Item = &[u8]> {
@@ -66,10 +83,10 @@ impl Batch {
     /// Removes the first `count` frames: those that a link has sent.
     pub fn consume(&mut self, count: usize) {
         self.frames.drain(..count.min(self.frames.len()));
-        let dead = self.frames.front().map_or(self.bytes.len(), |f| f.start);
+        let (dead, end) = (self.frames.front().map_or(0, |f| f.start), self.end());
         // Moving the rest down only when it is the smaller half keeps the cost per frame constant.
-        if dead >= self.bytes.len() - dead {
-            self.bytes.drain(..dead);
+        if dead >= end - dead {
+            self.bytes.copy_within(dead..end, 0);
             for frame in &mut self.frames {
                 *frame = frame.start - dead..frame.end - dead;
             }
@@ -77,7 +94,6 @@ impl Batch {
     }
 
     pub fn clear(&mut self) {
-        self.bytes.clear();
         self.frames.clear();
     }
 }
@@ -91,6 +107,8 @@ mod tests {
         let mut batch = Batch::new();
         batch.push(b"one");
         batch.push_with(|_| ());
+        batch.push(b"taken back");
+        batch.pop();
         batch.push_zeroed(3)[1] = 7;
         assert!(batch.iter().eq([b"one", &[0, 7, 0]]));
     }

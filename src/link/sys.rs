@@ -1,15 +1,14 @@
 //! The system calls that rustix has no safe form of.
 #![allow(unsafe_code)]
 
-use super::Batch;
 use rustix::net::sockopt;
-use std::io;
+use std::io::{self, IoSlice};
 use std::mem::{MaybeUninit, size_of, size_of_val};
 use std::os::fd::{AsFd, AsRawFd};
 use std::ptr;
 
-/// Frames in one `sendmmsg`.
-const SEND_BURST: usize = 64;
+/// Messages in one `sendmmsg`.
+pub const SEND_BURST: usize = 64;
 
 pub fn checked(result: libc::c_int) -> io::Result<usize> {
     usize::try_from(result).map_err(|_| io::Error::last_os_error())
@@ -127,25 +126,22 @@ pub fn socket_drops(socket: impl AsFd) -> io::Result<u32> {
     Ok(figures[DROPS])
 }
 
-/// Sends some of the frames from number `first` on, each behind `prefix`, and returns how many.
+/// Sends messages of `lens` parts each, and returns how many went.
 pub fn send_burst(
     socket: impl AsFd,
-    prefix: &[u8],
-    batch: &Batch,
-    first: usize,
+    mut parts: &[IoSlice<'_>],
+    lens: impl Iterator<Item = usize>,
 ) -> io::Result<usize> {
-    let part = |bytes: &[u8]| libc::iovec {
-        iov_base: bytes.as_ptr().cast_mut().cast(),
-        iov_len: bytes.len(),
-    };
-    let mut parts = [const { MaybeUninit::<[libc::iovec; 2]>::uninit() }; SEND_BURST];
     let mut messages = [const { MaybeUninit::<libc::mmsghdr>::uninit() }; SEND_BURST];
     let mut count = 0;
-    for ((frame, parts), slot) in batch.iter().skip(first).zip(&mut parts).zip(&mut messages) {
+    for (len, slot) in lens.zip(&mut messages) {
+        let own;
+        (own, parts) = parts.split_at(len);
         // SAFETY: `mmsghdr` is integers and pointers, for which zero is valid.
         let message = slot.write(unsafe { std::mem::zeroed() });
-        message.msg_hdr.msg_iov = parts.write([part(prefix), part(frame)]).as_mut_ptr();
-        message.msg_hdr.msg_iovlen = 2;
+        // An `IoSlice` is an `iovec`, and the kernel only reads it.
+        message.msg_hdr.msg_iov = own.as_ptr().cast_mut().cast();
+        message.msg_hdr.msg_iovlen = len as _;
         count += 1;
     }
     let (fd, messages) = (socket.as_fd().as_raw_fd(), messages.as_mut_ptr().cast());

@@ -44,6 +44,7 @@ counters! {
     np_ecn_marked_roce_packets,
     np_cnp_sent,
     rp_cnp_handled,
+    roce_adp_retrans,
 }
 
 impl Counters {

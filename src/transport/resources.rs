@@ -19,6 +19,8 @@ pub struct Settings {
     /// Answer the retry of a READ's tail with a fresh First or Only. rxe goes on with Middle
     /// and Last, and a ConnectX is reported to accept nothing else.
     pub read_retry_restarts: bool,
+    /// For a while after a loss, keep less in flight and retry before the ACK timer ends.
+    pub adapts_to_loss: bool,
 }
 
 impl Default for Settings {
@@ -27,6 +29,7 @@ impl Default for Settings {
             link_mtu: Mtu::Mtu4096,
             window: 128,
             read_retry_restarts: false,
+            adapts_to_loss: false,
         }
     }
 }

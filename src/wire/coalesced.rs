@@ -1,8 +1,11 @@
-//! Splits a frame in which segmentation offload has joined many datagrams.
+//! Frames in which segmentation offload joins many datagrams: how they split, and which can join.
 
 use std::num::NonZeroUsize;
 
-use super::{Content, Frame, Ip, ROCE_PORT, Start, Udp, ipv4_checksum};
+use etherparse::IpNumber;
+use etherparse::checksum::Sum16BitWords;
+
+use super::{Bth, Content, Frame, Gid, Ip, ROCE_PORT, Start, Udp, ipv4_checksum};
 
 fn put(bytes: &mut [u8], at: usize, value: u16) {
     bytes[at..at + 2].copy_from_slice(&value.to_be_bytes());
@@ -17,6 +20,9 @@ pub struct Coalesced {
 }
 
 impl Coalesced {
+    /// Ethernet with two tags, IPv6 and UDP.
+    pub const MAX_HEADERS_LEN: usize = 22 + 40 + Udp::LEN;
+
     pub fn parse(frame: &[u8], segment_len: NonZeroUsize) -> Option<Self> {
         Self::of(
             &Frame::parse(frame, Start::Ethernet, ROCE_PORT),
@@ -47,7 +53,7 @@ impl Coalesced {
         full_len: usize,
         mut deliver: impl FnMut(&[u8]),
     ) -> usize {
-        let headers_len = self.udp + Udp::LEN;
+        let headers_len = self.headers_len();
         let count = (full_len - headers_len).div_ceil(self.segment_len);
         for number in 0..count {
             let start = number * self.segment_len;
@@ -58,15 +64,58 @@ impl Coalesced {
             if let Some(previous) = start.checked_sub(self.segment_len) {
                 frame.copy_within(previous..previous + headers_len, start);
             }
-            self.mend(&mut frame[start..end], number as u16);
+            self.mend(&mut frame[start..end], end - start, number as u16);
             deliver(&frame[start..end]);
         }
         0
     }
 
-    fn mend(&self, segment: &mut [u8], number: u16) {
-        put(segment, self.udp + 4, (segment.len() - self.udp) as u16);
-        let ip_len = segment.len() - self.ip.offset;
+    pub fn headers_len(&self) -> usize {
+        self.udp + Udp::LEN
+    }
+
+    /// The run of segments that `first` could begin: it has plain, right headers and a BTH.
+    pub fn beginning_with(first: &[u8]) -> Option<Self> {
+        let mut run = Self::parse(first, NonZeroUsize::MAX)?;
+        run.segment_len = first.len().checked_sub(run.headers_len())?;
+        let is_plain = run.udp - run.ip.offset == Ip::plain_header_len(run.ip.v4)
+            && run.headers_len() <= Self::MAX_HEADERS_LEN;
+        (is_plain && run.is_continued(first, 0, first)).then_some(run)
+    }
+
+    /// Whether splitting would give `frame` as the segment with this number, bar the UDP checksum.
+    /// It must be for the same queue pair, since a kernel filter sees only the first BTH.
+    pub fn is_continued(&self, first: &[u8], number: u16, frame: &[u8]) -> bool {
+        let len = self.headers_len();
+        if !(len + Bth::LEN..=first.len()).contains(&frame.len()) {
+            return false;
+        }
+        let mut headers = [0; Self::MAX_HEADERS_LEN];
+        headers[..len].copy_from_slice(&first[..len]);
+        self.mend(&mut headers, frame.len(), number);
+        put(&mut headers, self.udp + 6, 0);
+        let qpn = len + 5..len + 8;
+        headers[..len] == frame[..len] && first[qpn.clone()] == frame[qpn]
+    }
+
+    /// The headers of a joined frame of `len` bytes. Its UDP checksum is the sum of the
+    /// pseudo-header, which is what an offload starts from.
+    pub fn write_joined_headers(&self, first: &[u8], len: usize, headers: &mut [u8]) {
+        headers.copy_from_slice(&first[..self.headers_len()]);
+        self.mend(headers, len, 0);
+        // The ones before an IPv4 address in a GID add nothing to such a sum.
+        let sum = Sum16BitWords::new()
+            .add_16bytes(Gid::from(self.ip.source).0)
+            .add_16bytes(Gid::from(self.ip.destination).0)
+            .add_2bytes([0, IpNumber::UDP.0])
+            .add_2bytes(((len - self.udp) as u16).to_be_bytes());
+        put(headers, self.udp + 6, !sum.ones_complement().to_be());
+    }
+
+    /// Sets the lengths and the IP ID in the headers of a segment of `len` bytes.
+    fn mend(&self, segment: &mut [u8], len: usize, number: u16) {
+        put(segment, self.udp + 4, (len - self.udp) as u16);
+        let ip_len = len - self.ip.offset;
         let header = &mut segment[self.ip.offset..self.udp];
         if self.ip.v4 {
             put(header, 2, ip_len as u16);

@@ -46,6 +46,10 @@ pub struct Arguments {
     #[arg(long)]
     pub resync: bool,
 
+    /// Send long READ responses by segmentation offload: faster, but with a UDP checksum, which is untested on a ConnectX
+    #[arg(long, conflicts_with = "tap")]
+    pub offload: bool,
+
     #[command(flatten)]
     pub declared: DeclaredArgs,
 

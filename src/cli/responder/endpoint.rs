@@ -43,6 +43,7 @@ impl Endpoint {
                 udp_port: arguments.udp_port,
                 ring_bytes: arguments.ring as usize,
                 own_mac,
+                segmentation_offload: arguments.offload,
                 ..PacketOptions::default()
             };
             let socket = PacketLink::open(arguments.iface.as_deref().unwrap_or_default(), options)

@@ -34,7 +34,7 @@ impl Device {
         DeviceOptions::new().pair()
     }
 
-    pub(super) fn start(port: Port, window: Option<usize>) -> Result<Device> {
+    pub(super) fn start(port: Port, window: Option<u32>) -> Result<Device> {
         Ok(Device(Arc::new(Runner::start(Driver::new(port, window)?)?)))
     }
 

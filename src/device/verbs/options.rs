@@ -7,9 +7,12 @@ use super::driver::{Medium, Port, Recorder};
 use super::error::{Explain, Result};
 use super::{Device, Error};
 use crate::link::{self, Filter, Intent, MemoryLink, OwnStack, PacketLink, PacketOptions, UdpLink};
+use crate::transport::Settings;
 use crate::wire::{Mac, Mtu, ROCE_PORT, Vlan, Vlans};
 
 const RING_BYTES: usize = 32 << 20;
+/// Joined frames leave so fast that the usual window would be spent before its first ACK.
+const OFFLOAD_WINDOW: u32 = 512;
 
 /// How a [`Device`] is opened, for when the defaults will not do.
 #[derive(Clone, Debug, Default)]
@@ -18,6 +21,7 @@ pub struct DeviceOptions {
     vlan: Option<u16>,
     udp_port: Option<u16>,
     record: Option<PathBuf>,
+    segmentation_offload: bool,
 }
 
 impl DeviceOptions {
@@ -42,6 +46,14 @@ impl DeviceOptions {
         udp_port: u16;
     }
 
+    /// For [`Self::open`]: hand runs of like packets to the kernel as one, which is several times
+    /// as fast. They then carry a UDP checksum, which rxe accepts and a ConnectX may not.
+    #[must_use]
+    pub fn segmentation_offload(mut self, is_on: bool) -> Self {
+        self.segmentation_offload = is_on;
+        self
+    }
+
     /// Write every frame, in and out, to this pcapng file. Of a pair, the first device is recorded.
     #[must_use]
     pub fn record(mut self, path: impl Into<PathBuf>) -> Self {
@@ -59,6 +71,7 @@ impl DeviceOptions {
             filter: own_mac.map_or(Filter::Roce, |_| Filter::Related),
             promiscuous: false,
             own_mac,
+            segmentation_offload: self.segmentation_offload,
         };
         let link = PacketLink::open(interface, options).map_err(Explain::explain)?;
         self.warn_of_set_up(&link)?;
@@ -75,7 +88,8 @@ impl DeviceOptions {
                 }
             }
         };
-        self.start(Port::new(Box::new(link), medium, self.port()?), None)
+        let window = self.segmentation_offload.then_some(OFFLOAD_WINDOW);
+        self.start(Port::new(Box::new(link), medium, self.port()?), window)
     }
 
     /// See [`Device::open_udp`].
@@ -91,11 +105,11 @@ impl DeviceOptions {
             .interface()
             .mtu
             .min(Mtu::Mtu4096.link_mtu_needed() as usize);
-        let window = link.capacity(longest) * 2 / 3;
+        let window = (link.capacity(longest) * 2 / 3).clamp(4, Settings::default().window as usize);
         let medium = Medium::Udp(link.interface().clone(), addresses);
         self.start(
             Port::new(Box::new(link), medium, self.port()?),
-            Some(window),
+            Some(window as u32),
         )
     }
 
@@ -117,7 +131,7 @@ impl DeviceOptions {
         Ok((first, Device::start(port(far, 2, macs[0]), None)?))
     }
 
-    fn start(&self, mut port: Port, window: Option<usize>) -> Result<Device> {
+    fn start(&self, mut port: Port, window: Option<u32>) -> Result<Device> {
         if let Some(path) = &self.record {
             port.record_to(Recorder::create(path)?);
         }

@@ -1,7 +1,7 @@
-//! Undoes the kernel's offloads: a stripped VLAN tag, and many datagrams joined in one frame.
+//! The kernel's offloads: a stripped VLAN tag, and many datagrams joined in one frame.
 
 use crate::link::MACS_LEN;
-use crate::wire::Vlan;
+use crate::wire::{Udp, Vlan};
 use std::num::NonZeroUsize;
 
 /// The size of `struct virtio_net_hdr`, which stands before every frame on the socket.
@@ -26,6 +26,24 @@ impl Offloads {
             segment_len: segment_len.filter(|_| header[1] & !GSO_ECN == GSO_UDP_L4),
         }
     }
+}
+
+/// Asks the kernel to split a frame after these headers, and to finish each UDP checksum.
+pub fn segmentation_header(headers_len: usize, segment_len: usize) -> [u8; OFFLOAD_HEADER_LEN] {
+    const CHECKSUM_OFFSET: usize = 6;
+    let fields = [
+        headers_len,
+        segment_len,
+        headers_len - Udp::LEN,
+        CHECKSUM_OFFSET,
+    ];
+    let mut header = [NEEDS_CHECKSUM, GSO_UDP_L4, 0, 0, 0, 0, 0, 0, 0, 0];
+    header[2..].copy_from_slice(
+        fields
+            .map(|field| (field as u16).to_ne_bytes())
+            .as_flattened(),
+    );
+    header
 }
 
 /// Puts the tag back by moving the MACs into the offload header, and returns the frame's new start.

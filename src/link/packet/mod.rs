@@ -1,5 +1,6 @@
 //! A packet socket on an existing interface.
 
+mod burst;
 mod coalesced;
 mod filter;
 mod port;
@@ -38,6 +39,8 @@ pub struct PacketOptions {
     /// A MAC other than the interface's, for an endpoint with an address of its own. The kernel
     /// then ignores what we are sent, and the UDP port is left alone.
     pub own_mac: Option<Mac>,
+    /// Hand runs of like frames to the kernel as one. They then leave with a UDP checksum.
+    pub segmentation_offload: bool,
 }
 
 impl Default for PacketOptions {
@@ -48,6 +51,7 @@ impl Default for PacketOptions {
             filter: Filter::Related,
             promiscuous: true,
             own_mac: None,
+            segmentation_offload: false,
         }
     }
 }
@@ -144,11 +148,23 @@ impl PacketLink {
         sys::bind_packet_socket(&self.socket, *index)
     }
 
-    fn send_burst(&self, batch: &Batch, first: usize) -> io::Result<usize> {
-        let send = || sys::send_burst(&self.socket, &[0; OFFLOAD_HEADER_LEN], batch, first);
-        match send() {
+    fn send_burst(&mut self, batch: &Batch, first: usize) -> io::Result<usize> {
+        let (joins, longest) = (
+            self.options.segmentation_offload,
+            self.mtu() + ETHERNET_HEADER_LEN,
+        );
+        let send = |joinable| burst::send(self.socket.as_fd(), batch.iter().skip(first), joinable);
+        match send(if joins { longest } else { 0 }) {
             // The socket reports a link that went down once, even if it is up again.
-            Err(error) if error.kind() == io::ErrorKind::NetworkDown => send(),
+            Err(error) if error.kind() == io::ErrorKind::NetworkDown => send(0),
+            Err(error) if error.kind() == io::ErrorKind::InvalidInput && joins => {
+                let sent = send(0)?;
+                tracing::warn!(
+                    "the kernel refuses segmentation offload, which takes Linux 6.2: going without"
+                );
+                self.options.segmentation_offload = false;
+                Ok(sent)
+            }
             other => other,
         }
     }

@@ -39,6 +39,8 @@ fn discarding_socket(interface: &str, address: SocketAddr) -> io::Result<OwnedFd
     let socket = inet_socket(address.ip(), SocketType::DGRAM)?;
     sys::bind_to_device(&socket, interface)?;
     sys::attach_filter(&socket, &filter::nothing())?;
+    // Otherwise the kernel splits a coalesced frame, only to discard each part.
+    let _old_kernels_coalesce_nothing = sys::set_number(&socket, libc::SOL_UDP, libc::UDP_GRO, 1);
     if address.is_ipv6() {
         sockopt::set_ipv6_v6only(&socket, true)?;
     }

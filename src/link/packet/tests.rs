@@ -147,43 +147,45 @@ fn an_overflow_is_counted_and_placed_exactly() {
     });
 }
 
-/// Sends `packets` as one frame for the kernel to segment, which a veth leaves undone.
-fn send_coalesced(link: &PacketLink, envelope: Envelope, packets: &[Vec<u8>]) -> Vec<Vec<u8>> {
+/// Frames that can be joined.
+fn run_of(envelope: Envelope, packets: &[Vec<u8>]) -> Vec<Vec<u8>> {
     let numbered = packets.iter().zip(0..).map(|(packet, number)| {
         let ip_id = envelope.ip_id.wrapping_add(number);
         Envelope { ip_id, ..envelope }.frame(packet)
     });
-    let frames: Vec<_> = numbered.collect();
-    let bth = envelope.bth_offset();
-    let payloads: Vec<u8> = frames
-        .iter()
-        .flat_map(|frame| &frame[bth..])
-        .copied()
-        .collect();
-    let (packet, icrc) = payloads.split_at(payloads.len() - 4);
-    let joined = patched(envelope.frame(packet), bth + packet.len(), icrc);
-    let fields = [bth, frames[0].len() - bth, bth - 8, 6].map(|field| (field as u16).to_ne_bytes());
-    let offloads = [&[1, 5], fields.as_flattened()].concat();
-    sys::send_burst(&link.socket, &offloads, &batch_of([joined]), 0).unwrap();
-    frames
+    numbered.collect()
+}
+
+/// Packets for one queue pair, of which the last is short.
+fn like_packets(len: usize, count: u8) -> Vec<Vec<u8>> {
+    let packet = |number| [vec![0; 12], vec![number; len - 12]].concat();
+    (0..count).map(packet).chain([vec![0; 12]]).collect()
+}
+
+/// A veth leaves them joined.
+fn send_coalesced(link: &mut PacketLink, frames: &[Vec<u8>]) {
+    link.options.segmentation_offload = true;
+    send_all(link, frames);
+    assert!(
+        std::mem::take(&mut link.options.segmentation_offload),
+        "the kernel refused"
+    );
 }
 
 #[test]
 fn coalesced_frames_are_split_whether_or_not_they_fit_a_slot() {
     in_namespace(|| {
-        let (near, mut far) = pair();
+        let (mut near, mut far) = pair();
         for (len, count) in [(1036, 3), (4108, 15), (16, 40)] {
             for envelope in every_envelope() {
-                let mut packets: Vec<_> = (0..count).map(|number| vec![number; len]).collect();
-                packets.push(vec![0xee; 12]);
-                let frames = send_coalesced(
-                    &near,
+                let frames = run_of(
                     Envelope {
                         ip_id: 0xfffe,
                         ..envelope
                     },
-                    &packets,
+                    &like_packets(len, count),
                 );
+                send_coalesced(&mut near, &frames);
                 let mut got = Vec::new();
                 let mut keep = |segment: Received<'_>| {
                     let parsed = Frame::parse(segment.frame, Start::Ethernet, ROCE_PORT);
@@ -192,8 +194,68 @@ fn coalesced_frames_are_split_whether_or_not_they_fit_a_slot() {
                     got.push(segment.frame.to_vec());
                 };
                 until(|| far.receive(1, &mut keep).unwrap() > 0);
-                assert!(got == frames, "{len} bytes in {envelope:?}");
+                let checksum = envelope.bth_offset() - 2;
+                assert!(
+                    got.into_iter()
+                        .map(|frame| patched(frame, checksum, &[0; 2]))
+                        .eq(frames),
+                    "{len} bytes in {envelope:?}"
+                );
             }
+        }
+    });
+}
+
+#[test]
+fn what_the_kernel_makes_of_joined_frames_is_what_was_sent() {
+    in_namespace(|| {
+        let Ok(mut wire) = crate::link::TapLink::open("near", FAR_MAC) else {
+            return skip("cannot make a TAP");
+        };
+        ip("link set near mtu 4200 addrgenmode none; link set near up");
+        until(|| ip("link show near").contains("LOWER_UP"));
+        let mut near = open("near", PacketOptions::default());
+        let mut random = crate::testing::seeded();
+        for envelope in every_envelope() {
+            let (len, count) = random.choice([(16, 150), (1036, 70), (4108, 40)]).unwrap();
+            let mut frames = run_of(envelope, &like_packets(len, count));
+            // Each of these must end a run, or a frame would not come out as it went in.
+            for at in [
+                0,
+                envelope.ip_offset() + 5,
+                envelope.bth_offset() - 3,
+                envelope.bth_offset() - 1,
+            ] {
+                frames[random.usize(..usize::from(count))][at] ^= 2;
+            }
+            send_coalesced(&mut near, &frames);
+            let mut got = Vec::new();
+            until(|| {
+                wire.receive(usize::MAX, &mut |frame| got.push(frame.frame.to_vec()))
+                    .unwrap();
+                got.len() >= frames.len()
+            });
+            let checksum = envelope.bth_offset() - 2;
+            let changed = got.iter().zip(&frames).filter(|(got, sent)| got != sent);
+            let joined = changed.inspect(|(got, sent)| {
+                let mut headers = etherparse::PacketHeaders::from_ethernet_slice(sent).unwrap();
+                let (mut udp, payload) =
+                    (headers.transport.take().unwrap(), headers.payload.slice());
+                match headers.net.unwrap() {
+                    etherparse::NetHeaders::Ipv4(ip, _) => {
+                        udp.update_checksum_ipv4(&ip, payload).unwrap()
+                    }
+                    net => udp
+                        .update_checksum_ipv6(net.ipv6_ref().unwrap().0, payload)
+                        .unwrap(),
+                }
+                let right = udp.udp().unwrap().checksum.to_be_bytes();
+                assert!(
+                    **got == patched(sent.to_vec(), checksum, &right)
+                        && sent[checksum..][..2] == [0; 2]
+                );
+            });
+            assert!(joined.count() > frames.len() / 2, "{envelope:?}");
         }
     });
 }
@@ -207,7 +269,10 @@ fn what_neither_slot_nor_queue_can_hold_is_told_of() {
         let jumbo = envelope(true, 1).frame(&[1; 8000]);
         // The first fills the queue.
         send_all(&mut near, [&jumbo, &jumbo]);
-        send_coalesced(&near, envelope(true, 0), &vec![vec![0; 2000]; 7]);
+        send_coalesced(
+            &mut near,
+            &run_of(envelope(true, 0), &vec![vec![0; 2000]; 7]),
+        );
         send_all(&mut near, [numbered(0)]);
         let mut got = Vec::new();
         until(|| {

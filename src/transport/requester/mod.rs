@@ -3,6 +3,7 @@
 //! Packets are counted from 0 in 64 bits, so that nothing here wraps. A packet's PSN is the
 //! first PSN plus that count.
 
+mod caution;
 mod credits;
 mod recovery;
 mod transmit;
@@ -11,6 +12,7 @@ mod work;
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use caution::Caution;
 use credits::CreditGate;
 use work::Work;
 
@@ -53,6 +55,7 @@ pub(super) struct Requester {
     recovering: bool,
     peer_answered: bool,
     credits: CreditGate,
+    caution: Option<Caution>,
 }
 
 impl Requester {
@@ -104,7 +107,11 @@ impl Requester {
     pub fn deadline(&self) -> Option<Duration> {
         match self.timer {
             Timer::Idle => None,
-            Timer::AwaitingAck(time) | Timer::RnrWait(time) => Some(time),
+            Timer::RnrWait(end) => Some(end),
+            Timer::AwaitingAck(end) => {
+                let early = self.caution.as_ref().map(Caution::retry_time);
+                Some(early.map_or(end, |early| early.min(end)))
+            }
         }
     }
 

@@ -1,6 +1,6 @@
 //! What a response, or the lack of one, does to the send queue.
 
-use super::{Requester, Timer, psn_of};
+use super::{Caution, Requester, Timer, psn_of};
 use crate::rules::response::{self, Awaited};
 use crate::rules::{Status, Violation};
 use crate::transport::qp::Context;
@@ -79,6 +79,8 @@ impl Requester {
 
     fn advance(&mut self, context: &Context<'_>, acked: u64) {
         if acked > self.acked {
+            let (count, waited) = (acked - self.acked, self.timer != Timer::Idle);
+            (self.caution).take_if(|caution| !caution.advance(context.now, count, waited));
             self.acked = acked;
             (self.retries_used, self.rnr_retries_used, self.recovering) = (0, 0, false);
             if self.next < acked {
@@ -195,6 +197,13 @@ impl Requester {
                 // The responder has reported no gap yet, and may if the retry is lost too.
                 self.recovering = false;
             }
+            Timer::AwaitingAck(_) => {
+                let caution = self.caution.as_mut();
+                if caution.is_some_and(|caution| caution.take_retry(context.now)) {
+                    context.shared.counters.roce_adp_retrans += 1;
+                    self.go_back();
+                }
+            }
             _ => {}
         }
     }
@@ -211,6 +220,9 @@ impl Requester {
             };
             self.fail_at(self.acked, Status::RetryExceeded, spent);
             return false;
+        }
+        if context.shared.settings.adapts_to_loss {
+            self.caution = Some(Caution::after_loss(self.caution, self.window(context)));
         }
         self.retries_used += 1;
         self.recovering = true;
@@ -253,5 +265,8 @@ impl Requester {
         self.timer = timeout.map_or(Timer::Idle, |timeout| {
             Timer::AwaitingAck(context.now + timeout)
         });
+        if let Some(caution) = &mut self.caution {
+            caution.begin_wait(context.now);
+        }
     }
 }

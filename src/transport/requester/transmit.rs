@@ -53,8 +53,13 @@ impl Requester {
         work.failure.is_none() && !(draining || fenced || too_deep || window_full || waiting)
     }
 
+    pub(super) fn window(&self, context: &Context<'_>) -> u32 {
+        let full = context.shared.settings.window;
+        (self.caution.as_ref()).map_or(full, |caution| caution.window().min(full))
+    }
+
     fn fills_window(&self, context: &Context<'_>, next: u64) -> bool {
-        next - self.acked >= context.shared.settings.window.into()
+        next - self.acked >= self.window(context).into()
     }
 
     fn send_packet(
@@ -82,7 +87,7 @@ impl Requester {
             let begins_send = position.starts() && work.operation() == Some(Operation::Send);
             let probes = begins_send && self.credits.begin_send(work.receives_before, self.next);
             // Several ACKs per window keep it open.
-            let interval = u64::from(context.shared.settings.window / 4).max(1);
+            let interval = u64::from(self.window(context) / 4).max(1);
             headers.bth.ack_req = position.ends()
                 || probes
                 || after.is_multiple_of(interval)

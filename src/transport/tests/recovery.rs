@@ -249,3 +249,55 @@ fn a_response_that_does_not_fit_its_request_fails_it() {
         assert!(qp.is_untouched());
     }
 }
+
+/// It has sent a full window of a long WRITE, whose first packet was lost.
+fn after_a_loss() -> (Bench, Vec<u32>) {
+    let mut qp = Bench::rc();
+    qp.engine.settings_mut().adapts_to_loss = true;
+    assert_eq!(qp.post(1, WRITE, 256 * MTU).psns().len(), 128);
+    let again = qp.receive(nak(Nak::Sequence, 500)).psns();
+    (qp, again)
+}
+
+#[test]
+fn a_loss_halves_the_window_and_progress_widens_it() {
+    let (mut qp, again) = after_a_loss();
+    assert_eq!(again, Vec::from_iter(500..564));
+    assert_eq!(qp.receive(ack(563)).psns(), Vec::from_iter(564..636));
+}
+
+#[test]
+fn early_retries_back_off_and_leave_the_timer_and_the_retry_count_alone() {
+    let (mut qp, again) = after_a_loss();
+    let mut waited = Duration::ZERO;
+    for due in [8, 16, 32, 64].map(Duration::from_millis) {
+        qp.wait(due - waited - INSTANT).stays_silent();
+        assert_eq!(qp.wait(INSTANT).psns(), again);
+        waited = due;
+    }
+    let counters = qp.engine.counters();
+    assert_eq!(
+        (counters.roce_adp_retrans, counters.local_ack_timeout_err),
+        (4, 0)
+    );
+    qp.wait(ACK_TIMEOUT - waited);
+    for _ in 0..5 {
+        qp.wait(ACK_TIMEOUT);
+    }
+    assert_eq!(qp.completed(), []);
+    qp.wait(ACK_TIMEOUT);
+    assert_eq!(qp.completed(), [(1, Status::RetryExceeded)]);
+}
+
+#[test]
+fn a_long_run_without_loss_ends_the_early_retries() {
+    let (mut qp, _) = after_a_loss();
+    let mut newest = 563;
+    for id in 2..20 {
+        while let Some(&psn) = qp.receive(ack(newest)).psns().last() {
+            newest = psn;
+        }
+        newest = *qp.post(id, WRITE, 256 * MTU).psns().last().unwrap();
+    }
+    qp.wait(ACK_TIMEOUT - INSTANT).stays_silent();
+}

@@ -63,15 +63,13 @@ pub struct Driver {
 
 impl Driver {
     /// `window` caps the packets of one queue pair that are in flight.
-    pub fn new(port: Port, window: Option<usize>) -> Result<Driver> {
+    pub fn new(port: Port, window: Option<u32>) -> Result<Driver> {
         let (mtu, usual) = (port.path_mtu()?, Settings::default());
-        let window = window.map_or(usual.window, |most| {
-            most.clamp(4, usual.window as usize) as u32
-        });
         Ok(Driver {
             engine: Engine::new(Settings {
                 link_mtu: mtu,
-                window,
+                window: window.unwrap_or(usual.window),
+                adapts_to_loss: true,
                 ..usual
             }),
             management: Management::new(cm::Config {

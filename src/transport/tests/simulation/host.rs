@@ -109,6 +109,7 @@ impl Host {
         let mut engine = Engine::new(Settings {
             window: pick(rng, &[1, 2, 7, 16, 128, 128]),
             read_retry_restarts: rng.bool(),
+            adapts_to_loss: rng.bool(),
             ..Settings::default()
         });
         let shared = ReceiveSource::Shared(engine.create_srq(DomainId(0), 64));
