@@ -1,5 +1,7 @@
 //! A capture's records, given to the analyser: once to judge them, and again to act on the result.
 
+mod relay;
+
 use rustc_hash::FxHashMap;
 
 use super::faults::Mark;
@@ -11,6 +13,7 @@ use crate::diagnose::{
     Place, Report, Seat, counted,
 };
 use crate::rules::Severity;
+use crate::wire::Icrc;
 
 #[derive(Debug)]
 struct Inspection {
@@ -32,7 +35,7 @@ impl Inspection {
     }
 
     /// `None` for a record that is not to be judged.
-    fn observe(&mut self, record: &Record<'_>) -> Option<Annotation<'_>> {
+    fn observe(&mut self, record: &Record<'_>, icrc: Option<Icrc>) -> Option<Annotation<'_>> {
         if record.dropped_before > 0 {
             self.analyser.gap();
         }
@@ -40,6 +43,9 @@ impl Inspection {
             self.take_notes(comment);
             let mark = Mark::in_comment(comment);
             self.injected += u64::from(mark.is_some_and(|mark| mark != Mark::Aftermath));
+            if mark.is_some_and(Mark::excuses_sender) {
+                self.analyser.gap();
+            }
             if mark.is_some_and(Mark::hides_frame) {
                 return None;
             }
@@ -48,6 +54,7 @@ impl Inspection {
             place: place_of(record),
             wire_len: record.original_len,
             offset: record.offset,
+            icrc,
             outbound: record.direction == Some(Direction::Outbound),
             ..Observation::new(record.number, record.start, record.bytes)
         };
@@ -103,9 +110,9 @@ impl<'s> Visit<'_, 's> {
 impl Survey {
     pub fn of(reader: &mut Reader<'_>, options: Options) -> Result<Survey, capture::Error> {
         let mut inspection = Inspection::new(options.clone());
-        while let Some(record) = reader.next_record()? {
-            inspection.observe(&record);
-        }
+        relay::relay(reader, options.udp_port, |record, icrc| {
+            inspection.observe(record, icrc);
+        })?;
         let mut report = inspection.analyser.finish();
         if inspection.injected > 0 {
             report.learned.push(format!(
@@ -147,7 +154,7 @@ impl Survey {
         let mut inspection = Inspection::new(self.options.clone());
         let mut findings = Vec::new();
         while let Some(record) = reader.next_record()? {
-            let annotation = inspection.observe(&record);
+            let annotation = inspection.observe(&record, None);
             let keys = annotation.iter().flat_map(|annotation| annotation.findings);
             findings.clear();
             findings.extend(keys.filter_map(|key| standing.get(key).copied()));

@@ -1,0 +1,98 @@
+//! Reading and ICRCs on this thread, and the analysis on another: each takes about as long.
+
+use std::ops::Range;
+use std::thread;
+
+use crossbeam_channel::bounded;
+
+use crate::capture::{Error, Reader, Record};
+use crate::wire::{Frame, Icrc};
+
+const BATCHES: usize = 4;
+/// Small enough to stay in the cache.
+const BATCH_BYTES: usize = 256 << 10;
+const BATCH_RECORDS: usize = 1024;
+
+#[derive(Default)]
+struct Batch {
+    records: Vec<Kept>,
+    bytes: Vec<u8>,
+}
+
+struct Kept {
+    /// Without its bytes and its comment.
+    record: Record<'static>,
+    bytes: Range<usize>,
+    comment: Option<String>,
+    icrc: Option<Icrc>,
+}
+
+impl Batch {
+    /// Says whether there may be more.
+    fn fill(&mut self, reader: &mut Reader<'_>, udp_port: u16) -> Result<bool, Error> {
+        self.records.clear();
+        self.bytes.clear();
+        while self.bytes.len() < BATCH_BYTES && self.records.len() < BATCH_RECORDS {
+            let Some(record) = reader.next_record()? else {
+                return Ok(false);
+            };
+            let frame = Frame::parse(record.bytes, record.start, udp_port);
+            let start = self.bytes.len();
+            self.bytes.extend_from_slice(record.bytes);
+            self.records.push(Kept {
+                record: Record {
+                    bytes: &[],
+                    comment: None,
+                    ..record
+                },
+                bytes: start..self.bytes.len(),
+                comment: record.comment.map(str::to_owned),
+                icrc: frame.roce().map(|roce| roce.icrc()),
+            });
+        }
+        Ok(true)
+    }
+
+    fn each(&self, mut take: impl FnMut(&Record<'_>, Option<Icrc>)) {
+        for kept in &self.records {
+            let record = Record {
+                bytes: &self.bytes[kept.bytes.clone()],
+                comment: kept.comment.as_deref(),
+                ..kept.record
+            };
+            take(&record, kept.icrc);
+        }
+    }
+}
+
+/// Gives every record to `take`, in order, with its ICRC if it is RoCE.
+pub fn relay(
+    reader: &mut Reader<'_>,
+    udp_port: u16,
+    mut take: impl FnMut(&Record<'_>, Option<Icrc>) + Send,
+) -> Result<(), Error> {
+    let mut batch = Batch::default();
+    let mut has_more = batch.fill(reader, udp_port)?;
+    batch.each(&mut take);
+    if !has_more {
+        return Ok(());
+    }
+    let (to_take, filled) = bounded::<Batch>(BATCHES);
+    let (to_fill, empty) = bounded(BATCHES);
+    (0..BATCHES).for_each(|_| drop(to_fill.send(Batch::default())));
+    thread::scope(|scope| {
+        scope.spawn(move || {
+            for batch in filled {
+                batch.each(&mut take);
+                to_fill.send(batch).ok();
+            }
+        });
+        // It ends the other thread when it is dropped, also by an error.
+        let to_take = to_take;
+        while has_more && let Ok(mut batch) = empty.recv() {
+            has_more = batch.fill(reader, udp_port)?;
+            to_take.send(batch).ok();
+        }
+        Ok(())
+    })
+}
