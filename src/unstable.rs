@@ -1,6 +1,6 @@
 //! What the project's own programs, tools and benchmarks need. It may change in any release.
 
-pub use crate::cli::{softroce, softroce_responder};
+pub use crate::cli::{Simulator, softroce, softroce_responder};
 
 pub mod link {
     pub use crate::link::{Batch, Link, PacketLink, PacketOptions, Received};
@@ -8,8 +8,8 @@ pub mod link {
 
 pub mod wire {
     pub use crate::wire::{
-        Aeth, Credits, Envelope, Frame, Headers, Mac, Nak, Opcode, Psn, Qpn, ROCE_PORT, Reth,
-        Start, Syndrome,
+        Aeth, Credits, Envelope, Frame, Headers, Icrc, Mac, Nak, Opcode, Packet, Psn, Qpn,
+        ROCE_PORT, Reth, Start, Syndrome,
     };
 }
 

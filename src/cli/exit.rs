@@ -34,6 +34,10 @@ impl<E: Display> From<E> for Failure {
 }
 
 impl Failure {
+    pub fn into_message(self) -> String {
+        self.0
+    }
+
     /// On one line, unless the fix has several.
     pub fn with_fix(problem: Problem) -> Failure {
         let fix = problem.fix();
@@ -76,7 +80,7 @@ fn is_help(error: &clap::Error) -> bool {
     )
 }
 
-fn one_line(error: &clap::Error) -> Failure {
+pub fn one_line(error: &clap::Error) -> Failure {
     let text = error.to_string();
     let lines = text
         .trim_start_matches("error: ")

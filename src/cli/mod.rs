@@ -1,6 +1,8 @@
 //! One file per command: arguments and wiring only.
 
+mod bench;
 mod check;
+mod client;
 mod declared;
 mod decode;
 mod demo;
@@ -11,13 +13,15 @@ mod faults;
 mod input;
 mod judging;
 mod output;
+mod ping;
 mod policy;
+mod probe;
 mod replay;
 mod responder;
 
 use std::process::ExitCode;
 
-pub use responder::softroce_responder;
+pub use responder::{Simulator, softroce_responder};
 
 /// A RoCEv2 endpoint in user space that says why a packet was ignored.
 #[derive(Debug, clap::Parser)]
@@ -33,6 +37,12 @@ enum Command {
     Decode(decode::Args),
     /// Say what an identifier, a completion status, a counter or an error message means
     Explain(explain::Args),
+    /// Measure bandwidth or latency against a perftest server, our responder or fixed numbers
+    Bench(bench::Args),
+    /// Send data to an rping server, or to fixed numbers, and check what comes back
+    Ping(ping::Args),
+    /// Send right and wrong packets to a responder under test, and grade its answers
+    Probe(probe::Args),
     /// Find the set-up faults that stop the first packet, each with its fix
     Doctor(doctor::Args),
 }
@@ -43,6 +53,9 @@ pub fn softroce() -> ExitCode {
         Command::Demo => demo::run(),
         Command::Check(args) => check::run(args),
         Command::Replay(args) => replay::run(args),
+        Command::Bench(args) => bench::run(args),
+        Command::Ping(args) => ping::run(args),
+        Command::Probe(args) => probe::run(args),
         Command::Decode(args) => decode::run(&args),
         Command::Doctor(args) => doctor::run(args),
         Command::Explain(args) => explain::run(&args),

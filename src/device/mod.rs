@@ -16,5 +16,7 @@ pub mod replay;
 pub mod shadow;
 pub mod verbs;
 
+pub mod clients;
 pub mod doctor;
+pub mod examine;
 pub mod launch;

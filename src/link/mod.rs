@@ -29,7 +29,7 @@ pub use knock::{Answer, Knock};
 pub use memory::MemoryLink;
 pub use packet::{PacketLink, PacketOptions, port_problem, raw_permission};
 pub use problem::Problem;
-pub use route::{Membership, NextHop, next_hop};
+pub use route::{Membership, NextHop, next_hop, source_towards};
 pub use stack::{OwnStack, own_mac};
 pub use tap::TapLink;
 pub use tcp::{Client, ClientId, KernelTcp, TcpServer};

@@ -45,18 +45,7 @@ pub fn next_hop(
             mac: interface.mac,
         });
     }
-    let route =
-        route(interface, destination).map_err(Problem::system("read the routes of", name))?;
-    let route = route.ok_or_else(|| Problem::NoRoute {
-        interface: name.clone(),
-        destination,
-    })?;
-    let source = route
-        .attribute(HEADER_LEN, libc::RTA_PREFSRC)
-        .and_then(address_from);
-    let source = source.ok_or_else(|| Problem::NoAddress {
-        interface: name.clone(),
-    })?;
+    let (route, source) = route_and_source(interface, destination)?;
     if destination.is_multicast() {
         return Ok(NextHop {
             source,
@@ -80,6 +69,31 @@ pub fn next_hop(
         neighbour,
     })?;
     Ok(NextHop { source, mac })
+}
+
+/// Our address towards `destination`, with no neighbour asked.
+pub fn source_towards(interface: &Interface, destination: IpAddr) -> Result<IpAddr, Problem> {
+    route_and_source(interface, destination).map(|(_, source)| source)
+}
+
+fn route_and_source(
+    interface: &Interface,
+    destination: IpAddr,
+) -> Result<(Message, IpAddr), Problem> {
+    let name = &interface.name;
+    let route =
+        route(interface, destination).map_err(Problem::system("read the routes of", name))?;
+    let route = route.ok_or_else(|| Problem::NoRoute {
+        interface: name.clone(),
+        destination,
+    })?;
+    let source = route
+        .attribute(HEADER_LEN, libc::RTA_PREFSRC)
+        .and_then(address_from);
+    let source = source.ok_or_else(|| Problem::NoAddress {
+        interface: name.clone(),
+    })?;
+    Ok((route, source))
 }
 
 fn address_from(bytes: &[u8]) -> Option<IpAddr> {

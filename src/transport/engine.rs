@@ -10,7 +10,7 @@ use super::resources::Resources;
 use super::schedule::Schedule;
 use super::{Counters, Event, Outbox, Outcome, Path, Settings, Verdict};
 use crate::rules::{Violation, framing};
-use crate::wire::{Packet, Qpn};
+use crate::wire::{Nak, Packet, Qpn, Syndrome};
 
 #[derive(Debug, Default)]
 pub struct Engine {
@@ -92,6 +92,31 @@ impl Engine {
         let verdict = qp.handle_packet(now, path, packet, &mut self.shared);
         book(&mut self.schedule, qp, now);
         Ok(verdict)
+    }
+
+    /// A fault on demand: the request that is expected draws this NAK, and is not executed.
+    pub fn refuse(&mut self, now: Duration, qpn: Qpn, syndrome: Syndrome) -> Option<Verdict> {
+        let qp = self.qps.get_mut(&qpn)?;
+        let reply = Some(qp.responder.send_nak(syndrome));
+        let fatal = matches!(syndrome, Syndrome::Nak(nak) if nak != Nak::Sequence);
+        if fatal {
+            qp.fail(None, &mut self.shared);
+        }
+        book(&mut self.schedule, qp, now);
+        Some(Verdict {
+            outcome: Outcome::Naked,
+            violation: None,
+            reply,
+            fatal,
+        })
+    }
+
+    /// A fault on demand: a CNP goes to the queue pair's peer.
+    pub fn force_cnp(&mut self, now: Duration, qpn: Qpn) {
+        if let Some(qp) = self.qps.get_mut(&qpn) {
+            qp.force_cnp(now);
+            book(&mut self.schedule, qp, now);
+        }
     }
 
     /// Whether [`Self::poll_transmit`] may have something.

@@ -271,6 +271,10 @@ impl Qp {
         }
     }
 
+    pub fn force_cnp(&mut self, now: Duration) {
+        (self.notifier).saw_mark(now, self.core.route(), self.core.attributes.peer_qpn);
+    }
+
     /// Whether a turn might produce a packet.
     pub fn may_send(&self) -> bool {
         self.notifier.due.is_some() || self.responder.has_answers() || self.requester.has_unsent()

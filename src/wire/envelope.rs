@@ -7,7 +7,7 @@ use etherparse::checksum::Sum16BitWords;
 use etherparse::{EtherType, IpNumber};
 
 use super::icrc::{self, Layout};
-use super::{Gid, Ip, Mac, Qpn, ROCE_PORT, Udp, Vlan, Vlans};
+use super::{Frame, Gid, Ip, Mac, Qpn, ROCE_PORT, Udp, Vlan, Vlans};
 
 /// Everything in a frame that is not the packet itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +55,24 @@ impl Envelope {
             source_port: 0xc000,
             destination_port: ROCE_PORT,
         }
+    }
+
+    /// That of an Ethernet frame with RoCE v2 in it.
+    pub fn of(frame: &Frame<'_>) -> Option<Envelope> {
+        let (ethernet, ip, udp) = (frame.ethernet?, frame.ip?, frame.roce()?.udp?);
+        Some(Envelope {
+            source_mac: ethernet.source,
+            destination_mac: ethernet.destination,
+            vlans: ethernet.vlans,
+            source: ip.source,
+            destination: ip.destination,
+            traffic_class: ip.traffic_class,
+            hop_limit: ip.hop_limit,
+            flow_label: ip.flow_label,
+            ip_id: ip.id,
+            source_port: udp.source_port,
+            destination_port: udp.destination_port,
+        })
     }
 
     fn is_v4(&self) -> bool {

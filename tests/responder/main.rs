@@ -1,9 +1,11 @@
 //! `softroce-responder` and `softroce demo`, run as a user runs them.
 
 mod bench;
+mod clients;
 mod doctor;
 mod handshakes;
 mod link;
+mod probe;
 mod scripts;
 #[allow(dead_code, reason = "the library's own tests use the rest")]
 #[path = "../../src/testing/mod.rs"]

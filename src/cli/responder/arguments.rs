@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::cli::declared::DeclaredArgs;
+use crate::cli::faults::HarnessArgs;
 use crate::connect::handshake;
 use crate::connect::spec::{self, Declared, parse_port};
 use crate::device::responder::{Expectation, Limits, TestName};
@@ -52,6 +53,9 @@ pub struct Arguments {
 
     #[command(flatten)]
     pub declared: DeclaredArgs,
+
+    #[command(flatten)]
+    pub harness: HarnessArgs,
 
     /// Where to take handshakes: ADDRESS, PORT or ADDRESS:PORT [default: port 18515 of the interface, unless --qp is given]
     #[arg(long, value_name = "WHERE", value_parser = parse_listen, help_heading = CLIENTS)]
@@ -106,7 +110,7 @@ pub struct Arguments {
     pub quiet: bool,
 
     /// Stop after this many RoCE packets
-    #[arg(long, value_name = "N", value_parser = parse_count, help_heading = OUTPUT)]
+    #[arg(long, value_name = "N", value_parser = |text: &str| spec::parse_count(text, u64::MAX), help_heading = OUTPUT)]
     count: Option<u64>,
 
     /// Stop after this long, such as 30, 1.5s, 200ms or 2m
@@ -121,12 +125,6 @@ const OUTPUT: &str = "Output";
 pub struct Listen {
     pub address: Option<IpAddr>,
     pub port: u16,
-}
-
-fn parse_count(text: &str) -> Result<u64, String> {
-    Some(spec::parse_size(text, u64::MAX)?)
-        .filter(|count| *count > 0)
-        .ok_or_else(|| "at least 1".to_owned())
 }
 
 /// A prefix length, as `ip address` wants it, is of no use here and does no harm.
@@ -177,6 +175,7 @@ impl Arguments {
             test: self.test,
             size: self.size,
             transport: self.transport,
+            reads_back: false,
         }
     }
 

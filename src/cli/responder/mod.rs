@@ -3,23 +3,26 @@
 mod arguments;
 mod banner;
 mod endpoint;
+mod simulator;
 
 use std::fs::File;
 use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
+use std::time::SystemTime;
 
 use arguments::Arguments;
 use endpoint::Endpoint;
 use signal_hook::consts::{SIGINT, SIGTERM};
+pub use simulator::Simulator;
 
 use super::exit::{self, Exit, Failure, Outcome};
 use crate::connect::cm::{self, Listen};
 use crate::connect::spec::Declared;
 use crate::device::management::Management;
-use crate::device::responder::journal::{Journal, Reader};
-use crate::device::responder::{Host, Limits, Live, Responder, Sessions, Stop};
+use crate::device::responder::journal::{Journal, Reader, since_1970};
+use crate::device::responder::{Harness, Host, Limits, Live, Responder, Sessions, Stop};
 use crate::device::target::Target;
 use crate::report::live::{Outputs, Reporter, Terminal};
 use crate::wire::Mtu;
@@ -31,28 +34,14 @@ pub fn softroce_responder() -> ExitCode {
 
 fn run(mut arguments: Arguments) -> Outcome {
     let declared = std::mem::take(&mut arguments.declared).load()?;
-    let contents = arguments
-        .load
-        .as_deref()
-        .map(|path| std::fs::read(path).map_err(in_file("--load", path)))
-        .transpose()?;
     let endpoint = Endpoint::open(&arguments, &declared)?;
-    let (journal, reader) = Journal::new(arguments.pcap.is_some());
-    let mut host = Host::new(
-        Target::new(arguments.policy(&declared)),
-        journal,
-        endpoint.path_mtu(),
-    );
-    if declared.qps.is_empty() {
-        accept_cm(&mut host, arguments.mtu.unwrap_or(endpoint.path_mtu()))?;
-    }
-    let sessions = Sessions::new(arguments.expectation(), contents.map(Arc::from));
+    let (responder, reader) = assemble(&mut arguments, &declared, endpoint.path_mtu(), false)?;
     let problems = endpoint.problems.clone();
     let listening = endpoint.listening.clone();
-    let mut live = endpoint.serve(Responder::new(host, sessions))?;
+    let mut live = endpoint.serve(responder)?;
     declare(&mut live.responder.host, &declared)?;
     // Last, so that a start that fails has not emptied the files of an earlier run.
-    let outputs = open_outputs(&arguments)?;
+    let outputs = open_outputs(&arguments, terminal(&arguments))?;
 
     let asked_to_stop = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM] {
@@ -68,14 +57,42 @@ fn run(mut arguments: Arguments) -> Outcome {
     serve(live, reader, outputs, arguments.limits(), &asked_to_stop)
 }
 
+/// The responder that the options describe, but for its link and its declared numbers.
+fn assemble(
+    arguments: &mut Arguments,
+    declared: &Declared,
+    link_mtu: Mtu,
+    is_simulated: bool,
+) -> Result<(Responder, Reader), Failure> {
+    let (bench, suite) = std::mem::take(&mut arguments.harness).spec(&declared.bench)?;
+    let read = |path| std::fs::read(path).map_err(in_file("--load", path));
+    let contents = arguments.load.as_deref().map(read).transpose()?;
+    let (mut journal, reader) = Journal::new(arguments.pcap.is_some());
+    journal.virtual_time = is_simulated.then(Default::default);
+    let mut host = Host::new(Target::new(arguments.policy(declared)), journal, link_mtu);
+    host.first_psn = bench.first_psn();
+    if declared.qps.is_empty() {
+        let seed = if is_simulated {
+            bench.seed.unwrap_or(0)
+        } else {
+            fastrand::u64(..)
+        };
+        accept_cm(&mut host, arguments.mtu.unwrap_or(link_mtu), seed)?;
+    }
+    let sessions = Sessions::new(arguments.expectation(), contents.map(Arc::from));
+    let mut responder = Responder::new(host, sessions);
+    responder.harness = Harness::new(&bench, suite, arguments.udp_port).map(Box::new);
+    Ok((responder, reader))
+}
+
 fn in_file<'a>(option: &'a str, path: &'a Path) -> impl Fn(std::io::Error) -> Failure + 'a {
     move |error| format!("{option} {}: {error}", path.display()).into()
 }
 
-fn accept_cm(host: &mut Host, mtu: Mtu) -> Result<(), Failure> {
+fn accept_cm(host: &mut Host, mtu: Mtu, seed: u64) -> Result<(), Failure> {
     host.target.management = Management::new(cm::Config {
         mtu,
-        ..cm::Config::new(fastrand::u64(..))
+        ..cm::Config::new(seed)
     });
     Ok(host.target.management.manager.listen(Listen::AnyPort)?)
 }
@@ -96,16 +113,21 @@ pub(super) fn declare(host: &mut Host, declared: &Declared) -> Result<(), Failur
     Ok(())
 }
 
-fn open_outputs(arguments: &Arguments) -> Result<Outputs, Failure> {
+/// It leaves standard output to a file that asks for it.
+fn terminal(arguments: &Arguments) -> Terminal {
+    let files = [&arguments.json, &arguments.pcap].map(Option::as_deref);
+    match files.contains(&Some(Path::new("-"))) {
+        true => Terminal::new(anstream::stderr(), arguments.quiet),
+        false => Terminal::new(anstream::stdout(), arguments.quiet),
+    }
+}
+
+fn open_outputs(arguments: &Arguments, terminal: Terminal) -> Result<Outputs, Failure> {
     let files = [&arguments.json, &arguments.pcap].map(Option::as_deref);
     if files[0].is_some() && files[0] == files[1] {
         return Err("--json and --pcap name the same file".into());
     }
-    let mut outputs = Outputs::new(if files.contains(&Some(Path::new("-"))) {
-        Terminal::new(anstream::stderr(), arguments.quiet)
-    } else {
-        Terminal::new(anstream::stdout(), arguments.quiet)
-    });
+    let mut outputs = Outputs::new(terminal);
     arguments
         .json
         .iter()
@@ -134,13 +156,13 @@ pub(super) fn serve(
         scope.spawn(|| reporter.follow(&journal));
         let stop = live.run(limits, asked_to_stop);
         let regions: Vec<_> = live.responder.host.target.regions().cloned().collect();
-        let totals = live.responder.totals();
+        let totals = live.responder.finish();
         // This closes the journal, which ends the reporter.
         drop(live);
         (stop, totals, regions)
     });
     let packets = totals.tally.packets();
-    let ending = reporter.finish(totals, &regions);
+    let ending = reporter.finish(since_1970(SystemTime::now()), totals, &regions);
     Ok(
         match stop.map_err(|error| format!("the link failed: {error}"))? {
             _ if ending.output_failed => Exit::Unusable,
@@ -148,7 +170,7 @@ pub(super) fn serve(
             _ if ending.found_errors => Exit::Faults,
             _ if packets == 0 => Exit::NoRoce,
             Stop::TimeUp if limits.packets.is_some() => Exit::Faults,
-            Stop::TimeUp | Stop::Counted => Exit::Clean,
+            Stop::TimeUp | Stop::Counted | Stop::Finished => Exit::Clean,
         },
     )
 }

@@ -145,12 +145,9 @@ impl Manager {
         rep: &Rep,
     ) -> Result<Event, Objection> {
         self.check_peer_qp(now, connection.peer, rep.guid, rep.qpn)?;
-        let (asked, most) = (rep.initiator_depth, self.config.read_depth);
-        if asked > most {
-            return Err(Objection::ReadDepth { asked, most });
-        }
+        // Its depth stands even if it is more than we offered, as a stock perftest server's is.
         let mut attributes = qp_attributes(&connection.req, rep)?.active;
-        attributes.max_rd_atomic = attributes.max_rd_atomic.min(most);
+        attributes.max_rd_atomic = attributes.max_rd_atomic.min(self.config.read_depth);
         Ok(Event::Accepted {
             id: connection.id,
             attributes,

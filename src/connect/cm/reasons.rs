@@ -79,8 +79,6 @@ pub enum Objection {
     IpHeader(#[from] BadIpHeader),
     #[error("the destination in its private data is {named}, but it was sent to {packet}")]
     Destination { named: IpAddr, packet: IpAddr },
-    #[error("it would issue {asked} READs and atomics at once, and we take at most {most}")]
-    ReadDepth { asked: u8, most: u8 },
     #[error("the limit of {0} half-open connections is reached")]
     TooManyHalfOpen(usize),
     #[error("the limit of {0} connections is reached")]
@@ -98,7 +96,6 @@ impl Objection {
             Self::Unusable(UnusableReq::Transport(_)) => RejectReason::BAD_TRANSPORT,
             Self::Unusable(UnusableReq::Mtu(_)) | Self::Mtu { .. } => RejectReason::BAD_MTU,
             Self::IpHeader(_) | Self::Destination { .. } => RejectReason::APPLICATION,
-            Self::ReadDepth { .. } => RejectReason::TOO_FEW_RESOURCES,
             Self::TooManyHalfOpen(_) | Self::TooManyConnections(_) => RejectReason::NO_RESOURCES,
         }
     }

@@ -49,6 +49,7 @@ pub struct Client {
     script: VecDeque<Action>,
     /// The action for which the server or the caller owes an answer.
     pending: Option<Action>,
+    version: Version,
     server_version: Option<Version>,
     page_size: u32,
     ours: Vec<QpRecord>,
@@ -82,6 +83,7 @@ impl Client {
             decoder: Decoder::new(Side::Server, carrier, None),
             script: script.into(),
             pending: None,
+            version: Version::OURS,
             server_version: None,
             page_size: PAGE_SIZE,
             ours: Vec::new(),
@@ -89,6 +91,11 @@ impl Client {
             report: Report::default(),
             closed: false,
         }
+    }
+
+    /// Makes our own responder treat us as any other client, and not ask for our test.
+    pub fn pose_as_stock(&mut self) {
+        self.version = Version::PLAIN;
     }
 
     /// Any piece of the stream, or one whole SEND.
@@ -177,7 +184,7 @@ impl Client {
     fn message(&self, action: Action) -> Option<Vec<u8>> {
         let over_cm = self.carrier == Carrier::Sends;
         Some(match action {
-            Action::Version => Version::OURS.to_bytes().into(),
+            Action::Version => self.version.to_bytes().into(),
             Action::PageSize => PAGE_SIZE.to_be_bytes().into(),
             Action::CacheLine => CACHE_LINE.to_be_bytes().into(),
             Action::Mtu => write_mtu(self.abilities.mtu).into(),

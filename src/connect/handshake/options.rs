@@ -5,6 +5,7 @@ use std::fmt;
 use bytes::{Buf, BufMut};
 
 use super::{Flaw, Version};
+use crate::rules::Access;
 use crate::wire::Transport;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -37,6 +38,16 @@ impl Verb {
 
     pub const fn is_read_or_atomic(self) -> bool {
         matches!(self, Verb::Read | Verb::Atomic)
+    }
+
+    /// perftest allows only the test's own operation.
+    pub const fn access(self) -> Access {
+        match self {
+            Verb::Write | Verb::WriteWithImmediate => Access::REMOTE_WRITE,
+            Verb::Read => Access::REMOTE_READ,
+            Verb::Atomic => Access::REMOTE_ATOMIC,
+            Verb::Send | Verb::SendWithImmediate => Access::empty(),
+        }
     }
 
     /// As in the program's name.

@@ -13,6 +13,7 @@ impl Version {
     pub const LEN: usize = 16;
     /// The last without NEG, whose length a client cannot know. Stock tools stop at the NUL.
     pub const OURS: Version = Version(*b"6.27\0\0softroce\0\0");
+    pub const PLAIN: Version = Version(*b"6.27\0\0\0\0\0\0\0\0\0\0\0\0");
     const FIRST_NEGOTIATING: Version = Version(*b"6.28\0\0\0\0\0\0\0\0\0\0\0\0");
     const LAST_KNOWN: Version = Version(*b"6.29\0\0\0\0\0\0\0\0\0\0\0\0");
 

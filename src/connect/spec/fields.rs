@@ -143,6 +143,13 @@ pub fn parse_size<T: TryFrom<u64> + Into<u64>>(text: &str, max: T) -> Result<T, 
     parse_scaled(digits, shift, max)
 }
 
+/// A size that is not zero.
+pub fn parse_count(text: &str, max: u64) -> Result<u64, String> {
+    Some(parse_size(text, max)?)
+        .filter(|count| *count > 0)
+        .ok_or_else(|| "at least 1".to_owned())
+}
+
 pub fn parse_port(text: &str) -> Result<u16, String> {
     Some(parse_number(text, u16::MAX)?)
         .filter(|port| *port > 0)
@@ -212,7 +219,7 @@ const RIGHTS: [(char, Access); 3] = [
     ('a', Access::REMOTE_ATOMIC),
 ];
 
-pub(super) fn parse_access(text: &str) -> Result<Access, String> {
+pub fn parse_access(text: &str) -> Result<Access, String> {
     if text.eq_ignore_ascii_case("none") {
         return Ok(Access::empty());
     }

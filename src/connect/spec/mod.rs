@@ -19,8 +19,8 @@ pub use config::Declared;
 pub use faults::{FaultKind, FaultSpec};
 use fields::Fields;
 pub use fields::{
-    access_letters, parse_address, parse_duration, parse_mtu, parse_number, parse_port, parse_psn,
-    parse_qpn, parse_size, parse_transport,
+    access_letters, parse_access, parse_address, parse_count, parse_duration, parse_mtu,
+    parse_number, parse_port, parse_psn, parse_qpn, parse_size, parse_transport,
 };
 pub use pattern::{PatternKind, PatternSpec, Word};
 pub use selector::{Class, Selector, Way};

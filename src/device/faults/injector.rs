@@ -151,9 +151,8 @@ impl Injector {
         hit
     }
 
-    /// Counts a packet that the caller has to let through. A fault that is due strikes the next.
-    pub fn spare(&mut self, way: Way, headers: &Headers) {
-        self.triggers.pick(way, headers, |_| false);
+    pub fn holds_frames(&self) -> bool {
+        self.poll_timeout().is_some()
     }
 
     /// When the next frame that is held back is due.

@@ -45,7 +45,15 @@ impl Mark {
 
     /// An analyser is not shown it, since the frame's fault is ours.
     pub fn hides_frame(self) -> bool {
-        matches!(self, Mark::Corrupt | Mark::Duplicate)
+        matches!(
+            self,
+            Mark::Drop | Mark::Corrupt | Mark::Duplicate | Mark::Refusal(_)
+        )
+    }
+
+    /// An analyser must not blame the sender for the PSNs that follow.
+    pub fn excuses_sender(self) -> bool {
+        self.hides_frame() && self != Mark::Duplicate
     }
 
     /// That of its kind of fault.

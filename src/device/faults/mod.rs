@@ -20,3 +20,4 @@ mod trigger;
 pub use injector::Injector;
 pub use link::FaultyLink;
 pub use mark::Mark;
+pub use trigger::Triggers;

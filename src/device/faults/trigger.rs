@@ -52,7 +52,7 @@ impl Trigger {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Triggers(Vec<Trigger>);
+pub struct Triggers(Vec<Trigger>);
 
 impl Triggers {
     /// Those of `faults` that are `wanted`.

@@ -25,6 +25,8 @@ pub struct Case<'a> {
     pub not_on_rxe: Option<&'a str>,
     /// Why a right responder may answer differently, although rxe does not.
     pub open: Option<&'a str>,
+    /// The user has named it.
+    pub is_asked_for: bool,
     lines: Vec<&'a str>,
 }
 
@@ -57,6 +59,7 @@ impl<'a> Case<'a> {
             differs: reason("differs: "),
             not_on_rxe: reason("not-on-rxe: "),
             open: reason("open: "),
+            is_asked_for: false,
             lines: lines[1..].to_vec(),
         };
         let fit = Fit::new(Mtu::Mtu256);
@@ -100,7 +103,6 @@ pub enum Pulse {
     Read,
     Atomic,
     Send,
-    EmptyWrite,
 }
 
 impl Fit {

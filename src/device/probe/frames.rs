@@ -50,7 +50,7 @@ fn neighbour(ip: IpAddr) -> IpAddr {
 
 impl Request {
     /// Whether it can be sent between these ends.
-    pub(super) fn suits(&self, ends: &Ends) -> bool {
+    pub fn suits(&self, ends: &Ends) -> bool {
         let of_ipv4 = [Quirk::BadIpChecksum, Quirk::MayFragment, Quirk::IpOptions];
         ends.sender.ip.is_ipv4() || !self.quirks.iter().any(|quirk| of_ipv4.contains(quirk))
     }
@@ -87,7 +87,7 @@ impl Request {
         packet
     }
 
-    pub(super) fn frame(&self, ends: &Ends, numbers: &Numbers, first_psn: Psn) -> Vec<u8> {
+    pub fn frame(&self, ends: &Ends, numbers: &Numbers, first_psn: Psn) -> Vec<u8> {
         let mut envelope = ends.envelope();
         for quirk in &self.quirks {
             match *quirk {
@@ -153,7 +153,7 @@ fn reseal_ipv4(datagram: &mut [u8], header_len: usize) {
 
 impl Answer {
     /// The answer in a RoCE frame, and the queue pair that it is for. Fails if a sender would drop it.
-    pub(super) fn read(frame: &[u8], ends: &Ends, first_psn: Psn) -> Result<(Answer, Qpn)> {
+    pub fn read(frame: &[u8], ends: &Ends, first_psn: Psn) -> Result<(Answer, Qpn)> {
         let frame = Frame::parse(frame, Start::Ethernet, ROCE_PORT);
         let roce = frame.roce().context("an answer that is not RoCE")?;
         let packet = roce.packet();

@@ -14,7 +14,8 @@ mod tests;
 mod wire;
 
 pub use bench::{Aftermath, Bench, SENDER_QPN, WITNESS_PEER_QPN, play, play_all, same_bytes};
-pub use case::{Case, Fit, Side, pattern};
+pub use case::{Case, Fit, Pulse, Side, pattern};
 pub use frames::{Ends, Numbers, Station};
-pub use script::{Answer, Completion, Data, Script, Setup};
+pub use parse::{pulse, script};
+pub use script::{Answer, Completion, Data, Quirk, Request, Script, Setup, Step, WORD};
 pub use wire::{OnLink, Wire};

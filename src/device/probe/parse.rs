@@ -1,11 +1,12 @@
 //! Reads the statements of a case. docs/interop.md describes them.
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 
 use super::bench::SENDER_QPN;
 use super::case::{Fit, Pulse};
 use super::fields::{Fields, bytes, number, offset};
 use super::script::{Answer, Completion, Data, Quirk, Request, Script, Setup, Step, WORD};
+use crate::connect::spec::parse_access;
 use crate::rules::{Access, QpState};
 use crate::wire::{
     AtomicEth, Deth, Extension, GRH_LEN, Headers, Opcode, Psn, Qpn, Reth, Transport,
@@ -92,7 +93,6 @@ fn touch(fit: &Fit) -> String {
     let at = fit.pulse_offset();
     match fit.pulse {
         Pulse::Send => "send-only data=a[0..4]".to_owned(),
-        Pulse::EmptyWrite => "write-only".to_owned(),
         _ => format!("write-only va={at:#x} data=m[{at:#x}..{:#x}]", at + 4),
     }
 }
@@ -137,13 +137,7 @@ fn setup(script: &mut Script, fields: &mut Fields<'_>) -> Result<()> {
 }
 
 fn access(letters: &str) -> Result<Access> {
-    let right = |letter| match letter {
-        'r' => Ok(Access::REMOTE_READ),
-        'w' => Ok(Access::REMOTE_WRITE),
-        'a' => Ok(Access::REMOTE_ATOMIC),
-        _ => Err(anyhow!("no right is called '{letter}'")),
-    };
-    letters.chars().map(right).collect()
+    parse_access(letters).map_err(anyhow::Error::msg)
 }
 
 /// `word=VALUE`, and `OFFSET=DATA`.

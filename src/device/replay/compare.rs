@@ -86,6 +86,7 @@ impl Replay<'_> {
         let sent = ours.refused.and_then(|(_, nak)| nak);
         match (item.refusal(), ours.done, fault) {
             (Some(Syndrome::Rnr(_)), ..) if matches!(sent, Some(Syndrome::Rnr(_))) => Match::Same,
+            (Some(nak), ..) if ours.forced == Some(nak) => Match::Same,
             (Some(nak), ..) if sent == Some(nak) || is_late_nak(lane, nak, psn) => Match::Same,
             (Some(Syndrome::Nak(Nak::Sequence)), ..) => Match::Unknown(Omission::LostLater),
             (Some(Syndrome::Rnr(_)), ..) if !lane.knows_receives => {

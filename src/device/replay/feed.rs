@@ -222,6 +222,11 @@ impl Replay<'_> {
         let frame = Frame::parse(&item.frame, item.start, udp_port);
         let (roce, target) = (frame.roce()?, &mut self.host(item)?.target);
         let is_whole = item.frame.len() >= item.wire_len;
+        if let Some((syndrome, request)) = item.forced.zip(roce.packet().ok())
+            && target.expects(&frame, roce, &request)
+        {
+            return Some(target.refuse(now, &request, syndrome).verdict);
+        }
         // Capturing leaves marks on a sound frame, such as a checksum that was yet to be filled in.
         if is_recorded || (!item.errors.is_empty() && is_whole && roce.ip.is_some()) {
             let judgement = target.handle_frame(now, &frame, roce, item.wire_len);
@@ -277,11 +282,16 @@ impl Replay<'_> {
             let is_aftermath = matches!(violation.rule(), Rule::PsnAhead | Rule::QpInError);
             match &mut ours.refused {
                 Some((_, sent)) if is_aftermath => *sent = sent.or(syndrome),
+
                 refused => *refused = Some((violation.rule(), syndrome)),
             }
             if ours.request_frame == 0 {
                 ours.request_frame = item.place.frame;
             }
+        } else if let Some((at, forced)) =
+            nak.filter(|(_, nak)| *nak != Syndrome::Nak(Nak::Sequence))
+        {
+            self.ledger.entry(lane, at).forced = Some(forced);
         }
         let Some((headers, host)) = item.headers.zip(self.host(item)) else {
             return;
@@ -369,7 +379,8 @@ fn learn_memory(host: &mut StandIn, lane: &Lane, item: &Item, headers: &Headers)
     };
     let is_whole = packet.payload.len() == packet.payload_len;
     let is_trusted = is_whole && !matches!(item.path.icrc, Icrc::Bad { .. });
-    match host.place_written(headers, packet.payload_len as u32) {
+    let stored = host.cursors.advance(headers, packet.payload_len as u32);
+    match stored.and_then(|stored| stored.place) {
         // A completion wakes the program, which may then change its memory.
         _ if packet.opcode().takes_receive() => host.knowledge.forget_all(),
         Some(place) if is_trusted => host.knowledge.learn(place, lane.id),

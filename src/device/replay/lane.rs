@@ -104,6 +104,8 @@ pub struct Ours {
     pub done: Option<Done>,
     /// The rule that it broke, and the NAK if there was one.
     pub refused: Option<(Rule, Option<Syndrome>)>,
+    /// A NAK that a fault drew. The request may be executed before that leaves.
+    pub forced: Option<Syndrome>,
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -3,23 +3,22 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr};
 
-use rustc_hash::FxHashMap;
-
 use super::Sink;
 use super::knowledge::Knowledge;
 use super::window::Item;
 use crate::connect::spec::{QpSpec, RegionSpec};
-use crate::device::target::{News, Origin, QpPlan, RegionPlan, ServedRegion, Setup, Target};
+use crate::device::target::{
+    Cursors, News, Origin, QpPlan, RegionPlan, ServedRegion, Setup, Target,
+};
 use crate::diagnose::{Connection, End, Region};
 use crate::rules::{Access, Rule};
-use crate::wire::{Headers, Operation, Qpn, Reth};
+use crate::wire::{Headers, Reth};
 
 #[derive(Debug)]
 pub struct StandIn {
     pub target: Target,
     pub knowledge: Knowledge,
-    /// Where the next packet of each open WRITE goes.
-    pub writing: FxHashMap<Qpn, Reth>,
+    pub cursors: Cursors,
 }
 
 /// The queue pair of `ends[end]`, with whatever is not known taken from its first request.
@@ -55,7 +54,7 @@ impl StandIn {
         StandIn {
             target,
             knowledge: Knowledge::default(),
-            writing: FxHashMap::default(),
+            cursors: Cursors::default(),
         }
     }
 
@@ -90,29 +89,10 @@ impl StandIn {
         self.target.apply(&Setup::Region(plan)).ok();
     }
 
-    /// The memory that an executed WRITE packet has filled.
-    pub fn place_written(&mut self, headers: &Headers, len: u32) -> Option<Reth> {
-        let (qpn, opcode) = (headers.bth.dest_qpn, headers.bth.opcode);
-        if !matches!(
-            opcode.operation(),
-            Operation::Write | Operation::AtomicWrite
-        ) {
-            return None;
-        }
-        let place = headers.reth.or(self.writing.remove(&qpn))?;
-        if !opcode.position().ends() {
-            let va = place.va.wrapping_add(len.into());
-            self.writing.insert(qpn, Reth { va, ..place });
-        }
-        Some(Reth { len, ..place })
-    }
-
     /// Our region with this key, and the offset of the place in it.
     pub fn locate(&self, place: Reth) -> Option<(&ServedRegion, u64)> {
         let region = self.target.region(place.rkey)?;
-        let spec = &region.plan.spec;
-        let offset = place.va.checked_sub(spec.va)?;
-        (offset.checked_add(place.len.into())? <= spec.len).then_some((region, offset))
+        Some((region, region.offset_of(place.va, place.len.into())?))
     }
 
     /// Without `address`, the host has the one that it was told.

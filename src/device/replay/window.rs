@@ -41,6 +41,8 @@ pub struct Item {
     pub errors: Vec<Rule>,
     pub outbound: bool,
     pub recorded_verdict: Option<(Outcome, Option<Rule>)>,
+    /// The NAK that the live responder gave it on demand.
+    pub forced: Option<Syndrome>,
     pub was_put_off: bool,
 }
 
@@ -53,7 +55,9 @@ impl Item {
         let Some(roce) = frame.roce() else {
             return Vec::new();
         };
-        if mark.is_some_and(|mark| mark.is_lost() || matches!(mark, Mark::Refusal(_))) {
+        let is_forced_answer =
+            matches!(mark, Some(Mark::Refusal(_))) && record.direction == Some(Direction::Outbound);
+        if is_forced_answer || mark.is_some_and(Mark::is_lost) {
             return vec![Err(Omission::Injected)];
         }
         let is_bad = matches!(roce.icrc(), Icrc::Bad { .. });
@@ -120,6 +124,10 @@ impl Item {
             errors: errors.map(|finding| finding.rule).collect(),
             outbound: record.direction == Some(Direction::Outbound),
             recorded_verdict,
+            forced: match record.comment.and_then(Mark::in_comment) {
+                Some(Mark::Refusal(syndrome)) => Some(syndrome),
+                _ => None,
+            },
             was_put_off: false,
         }))
     }

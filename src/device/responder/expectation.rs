@@ -42,6 +42,8 @@ pub struct Expectation {
     /// The largest message.
     pub size: Option<u64>,
     pub transport: Option<Transport>,
+    /// The client is ours, and may check its WRITEs.
+    pub reads_back: bool,
 }
 
 impl From<Test> for Expectation {
@@ -54,19 +56,17 @@ impl From<Test> for Expectation {
             test: Some(name),
             size: Some(test.size.min(MAX_MESSAGE)),
             transport: test.transport,
+            reads_back: false,
         }
     }
 }
 
 impl Expectation {
-    /// perftest allows only the test's own operation.
     pub(super) fn access(&self) -> Access {
         match self.test.map(|test| test.verb) {
             None => Access::REMOTE,
-            Some(Verb::Write | Verb::WriteWithImmediate) => Access::REMOTE_WRITE,
-            Some(Verb::Read) => Access::REMOTE_READ,
-            Some(Verb::Atomic) => Access::REMOTE_ATOMIC,
-            Some(Verb::Send | Verb::SendWithImmediate) => Access::empty(),
+            Some(Verb::Write) if self.reads_back => Access::REMOTE_WRITE | Access::REMOTE_READ,
+            Some(verb) => verb.access(),
         }
     }
 

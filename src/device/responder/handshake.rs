@@ -11,7 +11,7 @@ use super::journal::Notice;
 use super::roles::{Role, Roles, first_guess};
 use super::sessions::Offer;
 use crate::connect::handshake::{
-    self, Abilities, Carrier, QpRecord, QpRequest, Server, ServerStep, Tool, Verb,
+    self, Abilities, Carrier, QpRecord, QpRequest, Server, ServerStep, Tool, Verb, Version,
 };
 use crate::connect::spec::{QpSpec, RegionSpec};
 use crate::device::target::{Origin, QpPlan, RegionPlan, Sending, Setup};
@@ -143,6 +143,7 @@ impl Handshake {
             ServerStep::Send(message) => self.outgoing.push_back(message),
             ServerStep::Greeted(tool, version) => {
                 self.tool = Some(tool);
+                self.expectation.reads_back = version == Some(Version::OURS);
                 if tool == Tool::Pingpong {
                     self.expectation = Expectation { transport: self.expectation.transport, ..Expectation::default() };
                 }
@@ -150,7 +151,7 @@ impl Handshake {
                 let version = version.map(|version| format!(" {version}")).unwrap_or_default();
                 host.say(Notice::note(format!("{peer} is a {tool}{version} client")));
             }
-            ServerStep::Test(test) => self.expectation = test.into(),
+            ServerStep::Test(test) => self.expectation = Expectation { reads_back: self.expectation.reads_back, ..test.into() },
             ServerStep::ExpectConnections => self.cm_qps = Some(Vec::new()),
             ServerStep::NeedQp(request) => {
                 let record = self.make_qp(&request, host, roles)?;

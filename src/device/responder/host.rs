@@ -8,7 +8,7 @@ use super::numbers::Numbers;
 use crate::device::framer::Hop;
 use crate::device::target::{Setup, Target};
 use crate::transport::{SendRequest, VerbError};
-use crate::wire::{Gid, Mtu, Qpn};
+use crate::wire::{Gid, Mtu, Psn, Qpn};
 
 /// Looks up the way to a peer that has sent nothing yet. It must not block.
 pub type HopFinder = Box<dyn FnMut(IpAddr) -> Option<Hop> + Send>;
@@ -19,6 +19,8 @@ pub struct Host {
     /// The largest path MTU that the link carries.
     pub link_mtu: Mtu,
     pub hop_finder: Option<HopFinder>,
+    /// In place of the PSNs that we would pick.
+    pub first_psn: Option<Psn>,
     picked: u32,
     domains: u32,
 }
@@ -38,6 +40,7 @@ impl Host {
             journal,
             link_mtu,
             hop_finder: None,
+            first_psn: None,
             picked: 0,
             domains: 0,
         }
@@ -82,7 +85,8 @@ impl Host {
                 && !self.target.has_qp(numbers.qpn)
                 && !self.target.engine.has_key(numbers.rkey)
             {
-                return numbers;
+                let psn = self.first_psn.unwrap_or(numbers.psn);
+                return Numbers { psn, ..numbers };
             }
         }
     }

@@ -8,6 +8,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use crossbeam_channel::{Receiver, Sender, bounded};
 
+use super::harness::Score;
+use crate::device::faults::Mark;
 use crate::device::target::{Judgement, News, Setup};
 use crate::link::{Problem, Received};
 use crate::rules::{Rule, Severity};
@@ -80,6 +82,7 @@ pub enum Event {
     Setup(Setup),
     News(News),
     Notice(Notice),
+    Score(Score),
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -87,6 +90,8 @@ pub enum Seen {
     Roce(Judgement),
     /// A datagram for us on another port.
     Udp,
+    /// A fault of ours kept it from the engine.
+    Withheld,
     Sent,
 }
 
@@ -94,6 +99,7 @@ pub enum Seen {
 pub enum Entry {
     Frame {
         seen: Seen,
+        mark: Option<Mark>,
         bytes: Range<usize>,
         wire_len: usize,
         checksum_offloaded: bool,
@@ -126,6 +132,8 @@ pub struct Journal {
     written: Sender<Page>,
     free: Receiver<Page>,
     whole_frames: bool,
+    /// A simulator's time, in place of the clock's.
+    pub virtual_time: Option<Duration>,
     /// What the next gap entry will say.
     lost: u64,
     left_out: u64,
@@ -167,12 +175,18 @@ impl Journal {
                 written,
                 free,
                 whole_frames,
+                virtual_time: None,
                 lost: 0,
                 left_out: 0,
                 unlogged: 0,
             },
             reader,
         )
+    }
+
+    /// Since 1970.
+    pub fn now(&self) -> Duration {
+        (self.virtual_time).unwrap_or_else(|| since_1970(SystemTime::now()))
     }
 
     pub fn unlogged(&self) -> u64 {
@@ -184,7 +198,13 @@ impl Journal {
     }
 
     /// A `vital` entry is kept even when the log is full.
-    pub fn received(&mut self, received: &Received<'_>, seen: Seen, vital: bool) {
+    pub fn received(
+        &mut self,
+        received: &Received<'_>,
+        seen: Seen,
+        mark: Option<Mark>,
+        vital: bool,
+    ) {
         let wire_len = received.cut_from.unwrap_or(received.frame.len());
         self.frame(
             since_1970(received.time),
@@ -192,6 +212,7 @@ impl Journal {
             vital,
             |bytes| Entry::Frame {
                 seen,
+                mark,
                 bytes,
                 wire_len,
                 checksum_offloaded: received.checksum_offloaded,
@@ -200,9 +221,10 @@ impl Journal {
         );
     }
 
-    pub fn sent(&mut self, time: Duration, frame: &[u8]) {
+    pub fn sent(&mut self, time: Duration, frame: &[u8], mark: Option<Mark>) {
         let entry = |bytes| Entry::Frame {
             seen: Seen::Sent,
+            mark,
             bytes,
             wire_len: frame.len(),
             checksum_offloaded: false,
@@ -231,7 +253,7 @@ impl Journal {
     }
 
     pub fn event(&mut self, event: Event) {
-        let time = since_1970(SystemTime::now());
+        let time = self.now();
         if self.make_room(time, true) {
             self.page
                 .entries
@@ -281,7 +303,7 @@ impl Journal {
     /// Passes on what has been written, unless the reader is still busy.
     pub fn publish(&mut self) {
         if self.written.is_empty() {
-            self.mark_gap(since_1970(SystemTime::now()));
+            self.mark_gap(self.now());
             if !self.page.entries.is_empty() {
                 self.turn_page();
             }
@@ -291,7 +313,7 @@ impl Journal {
 
 impl Drop for Journal {
     fn drop(&mut self) {
-        self.mark_gap(since_1970(SystemTime::now()));
+        self.mark_gap(self.now());
         self.written.try_send(std::mem::take(&mut self.page)).ok();
     }
 }
@@ -305,9 +327,9 @@ mod tests {
         let (mut journal, reader) = Journal::new(false);
         let frame = Received::whole(&[0; 60], SystemTime::now());
         let room = (PAGES + 1) * PAGE_ENTRIES;
-        (0..room + 7).for_each(|_| journal.received(&frame, Seen::Udp, false));
-        journal.received(&frame, Seen::Udp, true);
-        journal.received(&frame, Seen::Udp, false);
+        (0..room + 7).for_each(|_| journal.received(&frame, Seen::Udp, None, false));
+        journal.received(&frame, Seen::Udp, None, true);
+        journal.received(&frame, Seen::Udp, None, false);
         assert_eq!(journal.unlogged(), 8);
         drop(journal);
 

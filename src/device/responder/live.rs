@@ -3,13 +3,14 @@
 use std::io::{self, ErrorKind};
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::Errno;
 
 use super::Responder;
-use super::journal::{Notice, since_1970};
+use super::journal::Notice;
+use crate::device::framer;
 use crate::device::target::{Identity, Setup};
 use crate::link::{
     ErrorCounters, Filter, Interface, KernelTcp, Link, LinkEvent, OwnStack, check_mtu,
@@ -50,6 +51,8 @@ pub enum Stop {
     Asked,
     Counted,
     TimeUp,
+    /// The suite has run.
+    Finished,
 }
 
 #[derive(Debug)]
@@ -111,6 +114,8 @@ impl Live {
                 break Stop::Counted;
             } else if limits.duration.is_some_and(|duration| now >= duration) {
                 break Stop::TimeUp;
+            } else if (self.responder.harness.as_ref()).is_some_and(|it| it.is_finished()) {
+                break Stop::Finished;
             } else if asked_to_stop.load(Relaxed) {
                 break Stop::Asked;
             }
@@ -163,47 +168,33 @@ impl Live {
             }
             taken += 1;
             if taken <= ANSWERED_SINGLY {
-                responder.host.target.transmit(now);
+                responder.transmit(now);
             }
         })?;
-        if responder
-            .host
-            .target
-            .poll_timeout()
-            .is_some_and(|time| time <= now)
-        {
+        if responder.poll_timeout().is_some_and(|time| time <= now) {
             responder.handle_timeout(now);
         }
         Ok(taken + self.send(now))
     }
 
     fn send(&mut self, now: Duration) -> usize {
-        let Responder { host, tally, .. } = &mut self.responder;
-        host.target.transmit(now);
-        if host.target.framer.frames.is_empty() {
+        self.responder.transmit(now);
+        if !self.responder.has_frames() {
             return 0;
         }
-        let (time, udp_port, mut sent) = (
-            since_1970(SystemTime::now()),
-            host.target.policy().udp_port,
-            0,
-        );
-        let has_stack = self.stack.is_some();
-        let outcome = host.target.framer.flush(&mut *self.link, |frame| {
-            sent += 1;
-            if !has_stack
-                || Frame::parse(frame, Start::Ethernet, udp_port)
-                    .roce()
-                    .is_some()
-            {
-                tally.sent += 1;
-                host.journal.sent(time, frame);
-            }
+        let (outcome, sent) = self.responder.flush(|frames, went| {
+            let before = frames.len();
+            (
+                framer::flush(frames, &mut *self.link, went),
+                before - frames.len(),
+            )
         });
         if let Err(error) = outcome
             && self.send_error.replace(error.kind()) != Some(error.kind())
         {
-            host.say(Notice::warning(format!("answers are being lost: {error}")));
+            self.responder
+                .host
+                .say(Notice::warning(format!("answers are being lost: {error}")));
         }
         sent
     }
@@ -243,14 +234,14 @@ impl Live {
 
     fn sleep(&mut self, now: Duration) -> io::Result<()> {
         let target = &self.responder.host.target;
-        let is_blocked = !target.framer.frames.is_empty() || target.engine.wants_to_transmit();
+        let is_blocked = self.responder.has_frames() || target.engine.wants_to_transmit();
         let stack_time = self
             .stack
             .as_mut()
             .and_then(|stack| stack.poll_delay(now))
             .map(|delay| now + delay);
         let times = [
-            target.poll_timeout(),
+            self.responder.poll_timeout(),
             stack_time,
             is_blocked.then_some(now + SPIN),
         ];

@@ -6,6 +6,7 @@ mod census;
 mod connections;
 mod expectation;
 mod handshake;
+mod harness;
 mod host;
 pub mod journal;
 mod live;
@@ -20,15 +21,18 @@ use std::time::Duration;
 
 pub use census::Census;
 pub use expectation::{Expectation, TestName};
+pub use harness::{Grade, Harness, Scenario, Score};
 pub use host::{HopFinder, Host};
 pub use live::{Handshakes, Limits, Live, Stop};
 pub use sessions::Sessions;
 pub use tally::{Rate, Tally};
 
+use super::faults::Mark;
 use super::framer::Hop;
-use crate::link::Received;
+use super::target::Judgement;
+use crate::link::{Batch, Received};
 use crate::transport::{Counters, Outcome};
-use crate::wire::{Content, Frame, Roce};
+use crate::wire::{Content, Frame, Roce, Start};
 use journal::Seen;
 
 /// What is known for certain at the end, whatever the log has lost.
@@ -40,6 +44,8 @@ pub struct Totals {
     pub instead: Vec<String>,
     /// How many entries the log had no room for.
     pub unlogged: u64,
+    /// What the faults on demand and the payload checker came to.
+    pub of_harness: Vec<String>,
 }
 
 #[derive(Debug)]
@@ -48,6 +54,7 @@ pub struct Responder {
     pub sessions: Sessions,
     pub tally: Tally,
     pub census: Census,
+    pub harness: Option<Box<Harness>>,
 }
 
 impl Responder {
@@ -57,6 +64,7 @@ impl Responder {
             sessions,
             tally: Tally::default(),
             census: Census::default(),
+            harness: None,
         }
     }
 
@@ -76,6 +84,9 @@ impl Responder {
             self.host.target.lost_frames();
             self.host.journal.lost(count);
             self.tally.count_lost(count);
+            self.harness
+                .iter_mut()
+                .for_each(|harness| harness.lost_frames());
         }
     }
 
@@ -86,16 +97,82 @@ impl Responder {
         roce: &Roce<'_>,
         received: &Received<'_>,
     ) {
+        if self.with_harness(|this, harness| this.harness_arrival(harness, now, (frame, roce))) {
+            return;
+        }
         let wire_len = received.cut_from.unwrap_or(frame.bytes.len());
         let judgement = self.host.target.handle_frame(now, frame, roce, wire_len);
+        self.account(now, roce, received, judgement, None);
+    }
+
+    /// Says whether there is one.
+    fn with_harness(&mut self, call: impl FnOnce(&mut Self, &mut Harness)) -> bool {
+        let Some(mut harness) = self.harness.take() else {
+            return false;
+        };
+        call(self, &mut harness);
+        self.harness = Some(harness);
+        true
+    }
+
+    fn account(
+        &mut self,
+        now: Duration,
+        roce: &Roce<'_>,
+        received: &Received<'_>,
+        judgement: Judgement,
+        mark: Option<Mark>,
+    ) {
+        let wire_len = received.cut_from.unwrap_or(received.frame.len());
         let is_first_of_kind = self.tally.count_packet(now, &judgement, wire_len);
         self.host.pass_news();
-        self.host
-            .journal
-            .received(received, Seen::Roce(judgement), is_first_of_kind);
+        (self.host.journal).received(received, Seen::Roce(judgement), mark, is_first_of_kind);
         let executed = judgement.verdict.outcome == Outcome::Executed;
         self.sessions
             .after_packet(now, &mut self.host, roce, executed);
+    }
+
+    /// Builds the frames that are due.
+    pub fn transmit(&mut self, now: Duration) {
+        if !self.with_harness(|this, harness| this.harness_transmit(harness, now)) {
+            self.host.target.transmit(now);
+        }
+    }
+
+    /// Gives those frames to `send`, which calls back for each that has gone.
+    pub fn flush<T>(&mut self, send: impl FnOnce(&mut Batch, &mut dyn FnMut(&[u8])) -> T) -> T {
+        let Responder { host, tally, .. } = self;
+        if let Some(harness) = &mut self.harness {
+            return send(&mut harness.ready, &mut |_| ());
+        }
+        let (time, udp_port) = (host.journal.now(), host.target.policy().udp_port);
+        send(&mut host.target.framer.frames, &mut |frame| {
+            // The others are those of our own ARP and TCP.
+            if Frame::parse(frame, Start::Ethernet, udp_port)
+                .roce()
+                .is_some()
+            {
+                tally.sent += 1;
+                host.journal.sent(time, frame, None);
+            }
+        })
+    }
+
+    /// Frames are built and wait for the link.
+    pub fn has_frames(&self) -> bool {
+        !self.host.target.framer.frames.is_empty()
+            || (self.harness.as_ref()).is_some_and(|harness| !harness.ready.is_empty())
+    }
+
+    pub fn poll_timeout(&self) -> Option<Duration> {
+        let of_harness = self
+            .harness
+            .as_ref()
+            .and_then(|harness| harness.poll_timeout());
+        of_harness
+            .into_iter()
+            .chain(self.host.target.poll_timeout())
+            .min()
     }
 
     fn handle_other(&mut self, frame: &Frame<'_>, received: &Received<'_>) {
@@ -112,7 +189,7 @@ impl Responder {
         };
         match frame.content {
             // It may have been meant for the RoCE port.
-            Content::Udp(_) => self.host.journal.received(received, Seen::Udp, false),
+            Content::Udp(_) => self.host.journal.received(received, Seen::Udp, None, false),
             // A server that must send first has no other way to know the client's MAC and VLAN.
             Content::Tcp(tcp) if tcp.syn && !tcp.ack => {
                 self.host.target.learn_hop(ip.source, Hop::back(&ethernet))
@@ -124,9 +201,12 @@ impl Responder {
     pub fn handle_timeout(&mut self, now: Duration) {
         self.host.target.handle_timeout(now);
         self.sessions.after_engine(now, &mut self.host);
+        self.with_harness(|this, harness| this.harness_timeout(harness, now));
     }
 
-    pub fn totals(&self) -> Totals {
+    pub fn finish(&mut self) -> Totals {
+        let of_harness =
+            (self.harness.as_mut()).map(|harness| harness.finish(&mut self.host.journal));
         let mut tally = self.tally.clone();
         tally.close_window();
         Totals {
@@ -137,6 +217,7 @@ impl Responder {
             } else {
                 Vec::new()
             },
+            of_harness: of_harness.unwrap_or_default(),
             unlogged: self.host.journal.unlogged(),
         }
     }

@@ -79,7 +79,7 @@ impl Tally {
         judgement
             .verdict
             .violation
-            .filter(|_| !judgement.our_loss)
+            .filter(|_| !judgement.our_loss && !judgement.is_ours)
             .is_some_and(|violation| {
                 let count = self.rules.entry(violation.rule()).or_default();
                 *count += 1;
@@ -119,10 +119,7 @@ mod tests {
 
     #[test]
     fn the_rate_kept_up_with_leaves_out_the_time_of_loss() {
-        let judgement = Judgement {
-            verdict: Verdict::dropped(Violation::IpTtl),
-            our_loss: false,
-        };
+        let judgement = Verdict::dropped(Violation::IpTtl).into();
         let mut tally = Tally::default();
         for packet in 0..2000 {
             assert_eq!(

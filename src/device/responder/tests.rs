@@ -62,7 +62,7 @@ fn a_packet_costs_no_allocation_whether_it_is_good_or_bad() {
                 .framer
                 .frames
                 .iter()
-                .for_each(|answer| journal.sent(Duration::ZERO, answer));
+                .for_each(|answer| journal.sent(Duration::ZERO, answer, None));
             target.framer.frames.clear();
             journal.publish();
             reader

@@ -3,7 +3,9 @@
 //! It is a function of its [`Setup`] steps and of the frames that it is given, so a recording of
 //! both replays to the same verdicts.
 
+mod cursors;
 mod first_packet;
+mod forced;
 mod regions;
 mod setup;
 #[cfg(test)]
@@ -14,6 +16,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
+pub use cursors::Cursors;
 pub use regions::ServedRegion;
 use rustc_hash::{FxHashMap, FxHashSet};
 pub use setup::{Identity, Origin, Policy, QpPlan, RegionPlan, Sending, Setup};
@@ -37,6 +40,18 @@ pub struct Judgement {
     pub verdict: Verdict,
     /// The packet is out of sequence because frames were lost on our side.
     pub our_loss: bool,
+    /// It came of a fault that we injected.
+    pub is_ours: bool,
+}
+
+impl From<Verdict> for Judgement {
+    fn from(verdict: Verdict) -> Judgement {
+        Judgement {
+            verdict,
+            our_loss: false,
+            is_ours: false,
+        }
+    }
 }
 
 /// What the target has decided for itself.
@@ -367,12 +382,7 @@ impl Target {
             },
         ) {
             Ok(unwrapped) => unwrapped,
-            Err(violation) => {
-                return Judgement {
-                    verdict: Verdict::dropped(violation),
-                    our_loss: false,
-                };
-            }
+            Err(violation) => return Verdict::dropped(violation).into(),
         };
         let judgement = self.handle_packet(now, &path, bytes);
         if let Some(ethernet) = frame
@@ -424,7 +434,10 @@ impl Target {
                 (served.losses, served.link_drops) = (self.losses, self.link_drops);
             }
         }
-        Judgement { verdict, our_loss }
+        Judgement {
+            our_loss,
+            ..verdict.into()
+        }
     }
 
     /// Builds the frames that are due, into [`Self::framer`].

@@ -79,6 +79,12 @@ impl ServedRegion {
         })
     }
 
+    /// `None` unless all of these bytes are in it.
+    pub fn offset_of(&self, va: u64, len: u64) -> Option<u64> {
+        let offset = va.checked_sub(self.plan.spec.va)?;
+        (offset.checked_add(len)? <= self.plan.spec.len).then_some(offset)
+    }
+
     /// Fills the region from its start. More bytes than it holds are an error.
     pub fn load(&self, mut bytes: impl Read) -> io::Result<()> {
         let (mut offset, mut buffer) = (0, vec![0; COPY_LEN]);

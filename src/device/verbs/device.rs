@@ -79,6 +79,10 @@ impl Device {
         self.0.flush(timeout)
     }
 
+    pub(crate) fn source_for(&self, peer: IpAddr, wanted: Option<IpAddr>) -> Result<IpAddr> {
+        self.0.with(|driver| driver.port.source_for(peer, wanted))
+    }
+
     pub(super) fn check_owns(&self, other: &Device, what: &str) -> Result<()> {
         if Arc::ptr_eq(&self.0, &other.0) {
             return Ok(());

@@ -7,6 +7,7 @@ use serde_json::{Map, Value, json};
 
 use super::Arrived;
 use super::outputs::Sink;
+use crate::device::faults::Mark;
 use crate::device::responder::journal::{Event, Notice};
 use crate::device::responder::{Rate, Totals};
 use crate::device::target::{Identity, News, QpPlan, RegionPlan, Setup};
@@ -59,7 +60,8 @@ impl JsonLines {
     }
 
     pub fn packet(&mut self, arrived: &Arrived<'_>) -> io::Result<()> {
-        let verdict = arrived.judgement.verdict;
+        let verdict = arrived.judgement.map(|judgement| judgement.verdict);
+        let violation = verdict.and_then(|verdict| verdict.violation);
         let (ip, headers) = (
             arrived.frame.ip,
             arrived.packet.map(|packet| packet.headers),
@@ -68,7 +70,7 @@ impl JsonLines {
             headers.map(|headers| headers.bth),
             headers.and_then(|headers| headers.target()),
         );
-        let evidence = verdict.violation.map(|violation| violation.evidence());
+        let evidence = violation.map(|violation| violation.evidence());
         let fields = json!({
             "frame": arrived.number,
             "source": ip.map(|ip| ip.source),
@@ -82,16 +84,18 @@ impl JsonLines {
             "dma_len": target.map(|target| target.len),
             "immediate": headers.and_then(|headers| headers.immediate),
             "payload_len": arrived.packet.map(|packet| packet.payload_len),
-            "outcome": verdict.outcome,
-            "rule": verdict.violation.map(|violation| violation.rule()),
+            "outcome": verdict.map(|verdict| verdict.outcome),
+            "rule": violation.map(|violation| violation.rule()),
             "subject": evidence.as_ref().map(|evidence| &evidence.subject),
             "expected": evidence.as_ref().map(|evidence| &evidence.expected),
             "actual": evidence.as_ref().map(|evidence| &evidence.actual),
-            "reply": verdict.reply.map(reply),
-            "fatal": verdict.fatal.then_some(true),
-            "our_loss": arrived.judgement.our_loss.then_some(true),
+            "reply": verdict.and_then(|verdict| verdict.reply).map(reply),
+            "fatal": verdict.is_some_and(|verdict| verdict.fatal).then_some(true),
+            "our_loss": arrived.judgement.is_some_and(|judgement| judgement.our_loss).then_some(true),
+            "injected": arrived.mark.map(Mark::name),
+            "outbound": arrived.is_sent.then_some(true),
         });
-        self.write("packet", arrived.time, fields)
+        self.write(verdict.map_or("fault", |_| "packet"), arrived.time, fields)
     }
 
     pub fn gap(&mut self, time: Duration, lost: u64, unlogged: u64) -> io::Result<()> {
@@ -112,6 +116,7 @@ impl JsonLines {
                 _,
             ) => self.write("connected", time, connection(plan)),
             (Event::Setup(Setup::Region(plan)), _) => self.write("region", time, region(plan)),
+            (Event::Score(score), _) => self.write("scenario", time, json!(score)),
             (Event::Setup(Setup::CloseQp(qpn)), _) => {
                 self.write("closed", time, json!({ "qpn": qpn.value() }))
             }

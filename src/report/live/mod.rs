@@ -8,8 +8,8 @@ mod summary;
 mod terminal;
 mod wording;
 
-use std::collections::HashMap;
-use std::time::{Duration, Instant, SystemTime};
+use std::collections::{BTreeSet, HashMap};
+use std::time::{Duration, Instant};
 
 use crossbeam_channel::RecvTimeoutError;
 pub use outputs::Outputs;
@@ -17,26 +17,30 @@ pub use terminal::Terminal;
 pub use wording::{describe_qp, describe_region};
 
 use crate::capture::{Direction, Record};
+use crate::device::faults::Mark;
 use crate::device::notes::Note;
-use crate::device::responder::Totals;
-use crate::device::responder::journal::{Entry, Event, Notice, Reader, Seen, since_1970};
+use crate::device::responder::journal::{Entry, Event, Notice, Page, Reader, Seen};
+use crate::device::responder::{Grade, Totals};
 use crate::device::shadow::Shadow;
 use crate::device::target::{Judgement, News, Policy, ServedRegion, Setup};
-use crate::diagnose::{self, Analyser, FindingKey, Observation, Place, Report};
+use crate::diagnose::{self, Analyser, Finding, FindingKey, Observation, Place, Report};
 use crate::rules::{Cause, Rule, Severity, Violation};
 use crate::wire::{Frame, Icrc, Mac, Packet, Start};
 
 /// Later packets may confirm or change a cause, so a new finding waits for this long.
 const SETTLE: Duration = Duration::from_millis(200);
 
-/// A RoCE packet that arrived, as every output shows it.
+/// A RoCE packet that arrived, or that a fault has touched, as every output shows it.
 #[derive(Clone, Copy, Debug)]
 struct Arrived<'a> {
     number: u64,
     time: Duration,
     frame: &'a Frame<'a>,
     packet: Option<Packet<'a>>,
-    judgement: Judgement,
+    /// `None` for one that a fault kept from the engine, or that is ours.
+    judgement: Option<Judgement>,
+    mark: Option<Mark>,
+    is_sent: bool,
 }
 
 #[derive(Debug)]
@@ -54,6 +58,9 @@ pub struct Reporter {
     unsettled_since: Option<Instant>,
     /// How often each rule was broken outside a packet, as by a handshake.
     failed: HashMap<Rule, u64>,
+    has_bad_score: bool,
+    /// That of the latest entry.
+    time: Duration,
 }
 
 impl Reporter {
@@ -74,6 +81,8 @@ impl Reporter {
             revision: 0,
             unsettled_since: None,
             failed: HashMap::new(),
+            has_bad_score: false,
+            time: Duration::ZERO,
         }
     }
 
@@ -81,12 +90,7 @@ impl Reporter {
     pub fn follow(&mut self, journal: &Reader) {
         loop {
             match journal.written.recv_timeout(SETTLE / 2) {
-                Ok(page) => {
-                    page.entries
-                        .iter()
-                        .for_each(|(time, entry)| self.take(*time, entry, &page.bytes));
-                    journal.recycle(page);
-                }
+                Ok(page) => self.read(page, journal),
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
             }
@@ -95,21 +99,41 @@ impl Reporter {
         }
     }
 
+    /// Reports what has been written, without waiting for more.
+    pub fn catch_up(&mut self, journal: &Reader) {
+        journal
+            .written
+            .try_iter()
+            .for_each(|page| self.read(page, journal));
+    }
+
+    fn read(&mut self, page: Page, journal: &Reader) {
+        (page.entries.iter()).for_each(|(time, entry)| self.take(*time, entry, &page.bytes));
+        journal.recycle(page);
+    }
+
     fn take(&mut self, time: Duration, entry: &Entry, bytes: &[u8]) {
+        self.time = time;
         match *entry {
             Entry::Frame {
                 seen,
+                mark,
                 bytes: ref range,
                 wire_len,
                 checksum_offloaded,
             } => {
-                self.take_frame(
-                    time,
-                    seen,
-                    &bytes[range.clone()],
-                    wire_len,
-                    checksum_offloaded,
-                );
+                let record = Record {
+                    time: Some(time),
+                    original_len: wire_len,
+                    direction: Some(match seen {
+                        Seen::Sent => Direction::Outbound,
+                        _ => Direction::Inbound,
+                    }),
+                    ..Record::new(Start::Ethernet, &bytes[range.clone()])
+                };
+                self.frames += 1;
+                self.analyse(&record, seen, mark, checksum_offloaded);
+                self.show(&record, seen, mark);
             }
             Entry::Event(ref event) => self.take_event(time, event),
             Entry::Gap { lost, unlogged } => {
@@ -120,15 +144,13 @@ impl Reporter {
         }
     }
 
-    fn take_frame(
-        &mut self,
-        time: Duration,
-        seen: Seen,
-        bytes: &[u8],
-        wire_len: usize,
-        checksum_offloaded: bool,
-    ) {
-        self.frames += 1;
+    fn analyse(&mut self, record: &Record<'_>, seen: Seen, mark: Option<Mark>, is_offloaded: bool) {
+        if mark.is_some_and(Mark::excuses_sender) {
+            self.analyser.gap();
+        }
+        if mark.is_some_and(Mark::hides_frame) {
+            return;
+        }
         let is_sent = matches!(seen, Seen::Sent);
         let is_sound = is_sent
             || matches!(seen, Seen::Roce(judgement) if judgement.verdict.violation.is_none());
@@ -136,40 +158,33 @@ impl Reporter {
             place: Place {
                 frame: self.frames,
                 line: None,
-                time: Some(time),
+                time: record.time,
             },
-            wire_len,
+            wire_len: record.original_len,
             icrc: is_sound.then_some(Icrc::Good),
             own_mac: self.own_mac.filter(|_| !is_sent),
-            outbound: is_sent || checksum_offloaded,
-            ..Observation::new(self.frames, Start::Ethernet, bytes)
+            outbound: is_sent || is_offloaded,
+            ..Observation::new(self.frames, Start::Ethernet, record.bytes)
         });
-        let direction = Some(if is_sent {
-            Direction::Outbound
-        } else {
-            Direction::Inbound
-        });
-        let record = Record {
-            time: Some(time),
-            original_len: wire_len,
-            direction,
-            ..Record::new(Start::Ethernet, bytes)
+    }
+
+    fn show(&mut self, record: &Record<'_>, seen: Seen, mark: Option<Mark>) {
+        let judgement = match seen {
+            Seen::Roce(judgement) => Some(judgement),
+            _ if mark.is_some() => None,
+            _ => return self.outputs.record(record),
         };
-        let Seen::Roce(judgement) = seen else {
-            return self.outputs.record(&record);
+        let frame = Frame::parse(record.bytes, Start::Ethernet, self.udp_port);
+        let arrived = Arrived {
+            number: self.frames,
+            time: record.time.unwrap_or_default(),
+            frame: &frame,
+            packet: frame.roce().and_then(|roce| roce.packet().ok()),
+            judgement,
+            mark,
+            is_sent: matches!(seen, Seen::Sent),
         };
-        let frame = Frame::parse(bytes, Start::Ethernet, self.udp_port);
-        let packet = frame.roce().and_then(|roce| roce.packet().ok());
-        self.outputs.packet(
-            &Arrived {
-                number: self.frames,
-                time,
-                frame: &frame,
-                packet,
-                judgement,
-            },
-            &record,
-        );
+        self.outputs.packet(&arrived, record);
     }
 
     fn take_event(&mut self, time: Duration, event: &Event) {
@@ -188,6 +203,12 @@ impl Reporter {
                 rule: Some(rule), ..
             }) => *self.failed.entry(*rule).or_default() += 1,
             Event::Notice(_) => {}
+            Event::Score(score) => {
+                self.has_bad_score |= !matches!(score.grade, Grade::Pass | Grade::Skip);
+                if let Some(rule) = score.rule {
+                    self.failed.entry(rule).or_insert(1);
+                }
+            }
         }
         self.outputs.event(time, event);
     }
@@ -215,33 +236,47 @@ impl Reporter {
             );
             if self.shown.get(&finding.key) != Some(&now) {
                 self.shown.insert(finding.key, now);
-                self.outputs.finding(since_1970(SystemTime::now()), finding);
+                self.outputs.finding(self.time, finding);
             }
         }
     }
 
     /// Completes every output.
-    pub fn finish(mut self, mut totals: Totals, regions: &[ServedRegion]) -> Ending {
+    pub fn finish(
+        mut self,
+        time: Duration,
+        mut totals: Totals,
+        regions: &[ServedRegion],
+    ) -> Ending {
         let report = self.analyser.finish();
         self.show_new_findings(&report);
         regions.iter().for_each(|region| self.outputs.dump(region));
         for (rule, count) in self.failed {
             *totals.tally.rules.entry(rule).or_default() += count;
         }
-        let is_error = |rule: &Rule| rule.entry().severity == Severity::Error;
-        let found_errors =
-            report.count(Severity::Error) > 0 || totals.tally.rules.keys().any(is_error);
-        self.outputs
-            .summary(since_1970(SystemTime::now()), &totals, &report);
+        let rules = totals.tally.rules.keys();
+        let broken = rules.filter(|rule| rule.entry().severity == Severity::Error);
+        let findings = report
+            .findings
+            .iter()
+            .filter(|f| f.severity == Severity::Error);
+        let errors: BTreeSet<_> = (broken
+            .map(|rule| rule.id())
+            .chain(findings.flat_map(Finding::ids)))
+        .collect();
+        self.outputs.summary(time, &totals, &report);
         Ending {
-            found_errors,
+            found_errors: self.has_bad_score || !errors.is_empty(),
+            errors,
             output_failed: self.outputs.finish(),
         }
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Ending {
+    /// The rules and causes of the errors.
+    pub errors: BTreeSet<&'static str>,
     pub found_errors: bool,
     /// A file could not be written in full.
     pub output_failed: bool,

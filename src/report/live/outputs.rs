@@ -151,7 +151,7 @@ impl Outputs {
         self.with_json(|json| json.packet(arrived));
         if self.recording.is_some() {
             self.record(&Record {
-                comment: Some(&wording::verdict(&arrived.judgement)),
+                comment: Some(&wording::verdict(arrived)),
                 ..*record
             });
         }

@@ -56,6 +56,7 @@ pub(super) fn lines(totals: &Totals, report: &Report) -> Vec<String> {
             .filter(is_shown)
             .map(|(name, count)| format!("  {name:<28}{count:>12}")),
     );
+    lines.extend(totals.of_harness.iter().cloned());
     lines
 }
 

@@ -9,6 +9,7 @@ use anstyle::Style;
 
 use super::outputs::Sink;
 use super::{Arrived, summary, wording};
+use crate::device::faults::Mark;
 use crate::device::responder::Totals;
 use crate::device::responder::journal::Notice;
 use crate::diagnose::{Finding, Report, counted};
@@ -27,6 +28,8 @@ const NOTICE_LINES: u64 = 200;
 #[derive(Debug, Default)]
 struct Period {
     packets: BTreeMap<(Outcome, Option<Rule>), u64>,
+    /// By the kind of our own fault.
+    marked: BTreeMap<&'static str, u64>,
     folded: u64,
     notices: u64,
     lost: u64,
@@ -41,6 +44,7 @@ pub struct Terminal {
     period_start: Instant,
     /// The last period had too many good packets to show.
     is_busy: bool,
+    folds: bool,
 }
 
 impl std::fmt::Debug for Terminal {
@@ -58,6 +62,15 @@ impl Terminal {
             period: Period::default(),
             period_start: Instant::now(),
             is_busy: false,
+            folds: true,
+        }
+    }
+
+    /// With a line for everything, whatever the clock says.
+    pub fn unfolded(self) -> Terminal {
+        Terminal {
+            folds: false,
+            ..self
         }
     }
 
@@ -67,21 +80,30 @@ impl Terminal {
     }
 
     pub(super) fn packet(&mut self, arrived: &Arrived<'_>) {
-        let verdict = arrived.judgement.verdict;
-        let rule = verdict.violation.map(|violation| violation.rule());
-        let count = self
-            .period
-            .packets
-            .entry((verdict.outcome, rule))
-            .or_default();
+        let verdict = arrived.judgement.map(|judgement| judgement.verdict);
+        let rule = verdict.and_then(|verdict| Some(verdict.violation?.rule()));
+        let count = match (arrived.mark, verdict) {
+            (None, Some(verdict)) => self
+                .period
+                .packets
+                .entry((verdict.outcome, rule))
+                .or_default(),
+            (mark, _) => self
+                .period
+                .marked
+                .entry(mark.map_or("", Mark::name))
+                .or_default(),
+        };
+        let rule = rule.filter(|_| arrived.mark.is_none());
         *count += 1;
         let allowed = match rule {
             Some(_) => FAULT_LINES,
+            None if arrived.mark.is_some() => FAULT_LINES,
             None if self.quiet => return,
             None if self.is_busy => 0,
             None => GOOD_LINES,
         };
-        if *count > allowed {
+        if self.folds && *count > allowed {
             self.period.folded += 1;
             return;
         }
@@ -101,7 +123,7 @@ impl Terminal {
         self.line(format_args!(
             "#{}{source} {what}: {style}{}{style:#}",
             arrived.number,
-            wording::verdict(&arrived.judgement)
+            wording::verdict(arrived)
         ));
     }
 
@@ -111,7 +133,7 @@ impl Terminal {
     }
 
     pub fn notice(&mut self, notice: &Notice) {
-        self.period.notices += 1;
+        self.period.notices += u64::from(self.folds);
         if self.period.notices > NOTICE_LINES {
             return;
         }
@@ -156,6 +178,9 @@ impl Terminal {
                     Some(rule) => format!("{count} {outcome} [{rule}]"),
                     None => format!("{count} {outcome}"),
                 });
+            let marked = period.marked.iter();
+            let counts =
+                counts.chain(marked.map(|(kind, count)| format!("{count} injected ({kind})")));
             self.line(format_args!(
                 "in {seconds:.1} s: {}",
                 counts.collect::<Vec<_>>().join(", ")

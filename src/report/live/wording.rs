@@ -1,18 +1,33 @@
 //! The responder's doings, in words.
 
+use super::Arrived;
 use crate::connect::spec::QpSpec;
 use crate::device::responder::journal::{Event, Notice};
-use crate::device::target::{Judgement, News, Origin, QpPlan, RegionPlan, Setup};
+use crate::device::target::{News, Origin, QpPlan, RegionPlan, Setup};
 use crate::diagnose::counted;
 use crate::wire::Transport;
 
-pub(super) fn verdict(judgement: &Judgement) -> String {
-    let excuse = if judgement.our_loss {
-        " (we lost frames before it: not the sender's fault)"
-    } else {
-        ""
+pub(super) fn verdict(arrived: &Arrived<'_>) -> String {
+    let Some(judgement) = arrived.judgement else {
+        let way = if arrived.is_sent {
+            "outbound"
+        } else {
+            "inbound"
+        };
+        return arrived
+            .mark
+            .map_or(String::new(), |mark| format!("{way}; {mark}"));
     };
-    format!("{}{excuse}", judgement.verdict)
+    match arrived.mark {
+        Some(mark) => format!("{} ({mark})", judgement.verdict),
+        None if judgement.our_loss => {
+            format!(
+                "{} (we lost frames before it: not the sender's fault)",
+                judgement.verdict
+            )
+        }
+        None => judgement.verdict.to_string(),
+    }
 }
 
 pub(super) fn gap(lost: u64, unlogged: u64) -> String {
@@ -76,6 +91,7 @@ pub(super) fn event(event: &Event) -> Option<Notice> {
         Event::Setup(Setup::Region(plan)) if plan.origin != Origin::Declared => {
             Notice::note(describe_region(plan))
         }
+        Event::Score(score) => Notice::note(format!("suite: {score}")),
         Event::Setup(_) => return None,
         Event::News(news) => return self::news(news),
     })

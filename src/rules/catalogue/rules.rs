@@ -432,6 +432,78 @@ catalogue! {
         effect: "Segmentation offload does that on the sending or receiving host. They are split and judged one by one.",
         fix: "Nothing needs to change.",
     }
+    RecoveryNoResend {
+        id: "recovery.no-resend", severity: Error,
+        summary: "A sender never sent again what an injected fault had lost.",
+        effect: "The connection hangs.",
+        fix: "Go back to the NAK's PSN, and without a NAK to the oldest unacknowledged PSN when the ACK timer ends.",
+    }
+    RecoveryWrongPsn {
+        id: "recovery.wrong-psn", severity: Error,
+        summary: "After a NAK, a sender resumed beyond the PSN that was asked for.",
+        effect: "The gap stays, and a responder sends no second NAK for it.",
+        fix: "Resume at the NAK's own PSN: it names the first packet that is missing, not the last that came.",
+    }
+    RecoveryOtherData {
+        id: "recovery.other-data", severity: Error,
+        summary: "A PSN came again with other headers or another payload.",
+        effect: "Memory gets wrong data with no error, or the request is refused.",
+        fix: "Keep each packet's address and data until it is acknowledged, and rewind them with the PSN.",
+    }
+    RecoveryTooEarly {
+        id: "recovery.too-early", severity: Error,
+        summary: "A sender resent before the RNR timer or its own ACK timer had ended.",
+        effect: "Its retries are spent before the responder can be ready.",
+        fix: "Wait for at least the time that the RNR NAK's code stands for, or the ACK timeout.",
+    }
+    RecoveryNakIgnored {
+        id: "recovery.nak-ignored", severity: Error,
+        summary: "A sender resent only at its ACK timeout, although it had a sequence NAK.",
+        effect: "It works, but each loss costs a whole timeout.",
+        fix: "Go back as soon as NAK 0x60 arrives.",
+    }
+    RecoveryTooMany {
+        id: "recovery.too-many", severity: Error,
+        summary: "A sender resent more often than its retry count allows.",
+        effect: "It never notices a dead peer.",
+        fix: "Count the retries since the last progress, and fail the queue pair when they are spent.",
+    }
+    RecoveryGaveUp {
+        id: "recovery.gave-up", severity: Error,
+        summary: "A sender gave up before its retries were spent.",
+        effect: "A short outage ends the connection.",
+        fix: "Restore the retry count whenever an ACK brings progress.",
+    }
+    RecoveryAfterFatal {
+        id: "recovery.after-fatal", severity: Error,
+        summary: "A sender resent a request that had drawn a fatal NAK.",
+        effect: "The responder is in the error state and stays silent, so the real fault is reported as a timeout.",
+        fix: "Fail the queue pair on NAK 0x61, 0x62 and 0x63.",
+    }
+    RecoveryStalled {
+        id: "recovery.stalled", severity: Error,
+        summary: "A sender stopped sending after an injected fault that needed no resend, or right after its resend.",
+        effect: "The connection hangs.",
+        fix: "Take an ACK as covering every earlier PSN, ignore duplicate answers, and do not wait for credits to send WRITEs.",
+    }
+    DataCorrupt {
+        id: "data.corrupt", severity: Error,
+        summary: "A payload has bytes that belong nowhere in the pattern.",
+        effect: "The ICRC was right, so the data was wrong before it was computed.",
+        fix: "Check the data path before the CRC, and that --pattern describes the sender's.",
+    }
+    DataMisplaced {
+        id: "data.misplaced", severity: Error,
+        summary: "A payload is a piece of the pattern, and belongs at another address.",
+        effect: "Right data lands in the wrong place.",
+        fix: "Look for a lost or repeated bus word, and for an address that does not advance with the data.",
+    }
+    DataUnwritten {
+        id: "data.unwritten", severity: Error,
+        summary: "Bytes that the pattern should fill were never written.",
+        effect: "The region keeps its old contents there.",
+        fix: "Check how the address advances from message to message.",
+    }
     ReplayDiffers {
         id: "replay.differs", severity: Error,
         summary: "The recorded responder did not do what softroce does with the same requests.",

@@ -202,19 +202,22 @@ impl Responder {
                 Syndrome::Nak(nak)
             }
         };
-        self.gap_reported = true;
-        let reply = self.answers.acknowledge(
-            self.expected,
-            Aeth {
-                syndrome,
-                ..self.ack()
-            },
-        );
+        let reply = self.send_nak(syndrome);
         let fatal = matches!(violation.refusal(), Refusal::Fatal(_));
         Verdict {
             fatal,
             ..Verdict::answered(Outcome::Naked, violation, reply)
         }
+    }
+
+    /// Sends this NAK for the expected PSN.
+    pub fn send_nak(&mut self, syndrome: Syndrome) -> Reply {
+        self.gap_reported = true;
+        let aeth = Aeth {
+            syndrome,
+            ..self.ack()
+        };
+        self.answers.acknowledge(self.expected, aeth)
     }
 
     fn repeat(

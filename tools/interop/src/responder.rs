@@ -89,6 +89,12 @@ impl Summary {
         self.outcomes.get(name).copied().unwrap_or(0)
     }
 
+    pub fn events<'a>(&'a self, kind: &'a str) -> impl Iterator<Item = &'a Value> {
+        self.events
+            .iter()
+            .filter(move |event| event["event"] == kind)
+    }
+
     /// The rules that some packet broke.
     pub fn rules(&self) -> impl Iterator<Item = &str> {
         let broken = self.rules.iter().filter(|(_, count)| **count > 0);

@@ -66,16 +66,43 @@ impl<'a> Trial<'a> {
 
     /// Starts a program in the guest. `line` is split at spaces.
     pub fn guest(&self, line: &str) -> Result<Process> {
+        self.guest_under(line, "exec \"$@\"")
+    }
+
+    /// The same, again whenever it ends.
+    pub fn guest_in_a_loop(&self, line: &str) -> Result<Process> {
+        self.guest_under(line, "for _ in $(seq 200); do \"$@\"; done")
+    }
+
+    fn guest_under(&self, line: &str, script: &str) -> Result<Process> {
         let (program, arguments) = split(line)?;
         let pid_file = format!("/run/interop-{:x}.pid", fastrand::u64(..));
         let mut command = self.lab.command();
-        let start = format!("echo $$ >{pid_file}; exec \"$@\"");
+        let start = format!("echo $$ >{pid_file}; {script}");
         command.current_dir(&self.dir);
         command.args(["guest", "sh", "-c", &start, "sh", program]);
         command.args(arguments);
         let mut end = self.lab.command();
-        end.args(["guest", "sh", "-c", &format!("kill -9 $(cat {pid_file})")]);
+        let with_children = "kill -STOP $id; kill -9 $(cat /proc/$id/task/$id/children) $id";
+        end.args([
+            "guest",
+            "sh",
+            "-c",
+            &format!("id=$(cat {pid_file}); {with_children}"),
+        ]);
         Process::start(program, command, self.new_log("guest", line), Some(end))
+    }
+
+    /// Waits until a server in the guest listens on this port of RDMA-CM, or else of TCP.
+    pub fn await_listener(&self, server: &mut Process, over_cm: bool, port: u16) -> Result<()> {
+        let list: &[&str] = match over_cm {
+            true => &["guest", "rdma", "resource", "show", "cm_id"],
+            false => &["guest", "ss", "-ltn"],
+        };
+        let is_it = |line: &str| line.contains("LISTEN") && line.contains(&format!(":{port} "));
+        server.wait_for("its listener", |_| {
+            Ok(self.lab.control(list)?.lines().any(is_it).then_some(()))
+        })
     }
 
     fn new_log(&self, side: &str, line: &str) -> PathBuf {

@@ -273,21 +273,16 @@ fn each_bad_req_draws_its_rej() {
 }
 
 #[test]
-fn a_rep_that_asks_too_much_is_rejected() {
+fn a_rep_may_ask_for_more_reads_than_were_offered() {
     let mut c = accepted();
     if let Message::Rep(rep) = &mut c.rep.mad.message {
-        rep.initiator_depth = 17;
+        rep.initiator_depth = 128;
     }
-    c.client.take(c.rep).unwrap_err();
-    assert_eq!(
-        c.client.ending(),
-        Ending::BadReply(Objection::ReadDepth {
-            asked: 17,
-            most: 16
-        })
-    );
-    c.server.take(c.client.sent("REJ")).unwrap();
-    assert!(c.server.ending().is_failure());
+    c.client.take(c.rep).unwrap();
+    let Some(Event::Accepted { attributes, .. }) = c.client.poll_event() else {
+        panic!("the REP was not accepted");
+    };
+    assert_eq!(attributes.max_dest_rd_atomic, 128);
 }
 
 #[test]

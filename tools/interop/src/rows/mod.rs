@@ -1,9 +1,12 @@
 //! The rows, in one file for each subject.
 
 mod cases;
+mod client;
 mod data;
 mod doctor;
+mod faults;
 mod perftest;
+mod probe;
 mod server;
 mod tshark;
 mod verbs;
@@ -16,6 +19,9 @@ pub fn all() -> Vec<Row> {
         data::rows(),
         cases::rows(),
         server::rows(),
+        client::rows(),
+        faults::rows(),
+        probe::rows(),
         tshark::rows(),
         doctor::rows(),
         verbs::rows(),

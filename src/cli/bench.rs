@@ -1,0 +1,174 @@
+//! `softroce bench`: perftest's client.
+
+use std::io::Write;
+
+use super::client::{ClientArgs, conclude, parse_timeout_code};
+use super::exit::{Outcome, print};
+use crate::connect::handshake::{self, MAX_QPS, Method, Test, Verb};
+use crate::connect::spec::{self, parse_count};
+use crate::device::clients::{Bench, Figures, Way};
+use crate::device::responder::TestName;
+use crate::report::findings::json;
+use crate::wire::{MAX_MESSAGE, Transport};
+
+/// That of perftest's `-a`.
+const LARGEST_OF_ALL: u64 = 1 << 23;
+const MAX_DEPTH: u64 = 1 << 15;
+
+#[derive(Debug, clap::Args)]
+#[group(skip)]
+pub struct Args {
+    /// write, read, send or atomic, with _bw or _lat. A stock server needs the same test and options
+    test: TestName,
+
+    /// The message size [default: 64K for bandwidth, 2 for latency]
+    #[arg(long, short, value_name = "SIZE", value_parser = |text: &str| parse_count(text, MAX_MESSAGE))]
+    size: Option<u64>,
+
+    /// Every power of two from 2 bytes to 8M
+    #[arg(long, short, conflicts_with = "size")]
+    all: bool,
+
+    /// The messages of each queue pair [default: 1000, for write_bw 5000]
+    #[arg(long, short = 'n', value_name = "N", value_parser = |text: &str| parse_count(text, 1 << 30))]
+    iterations: Option<u64>,
+
+    /// How many queue pairs
+    #[arg(long, short, value_name = "N", default_value = "1", value_parser = |text: &str| parse_count(text, MAX_QPS as u64))]
+    qps: u64,
+
+    /// How many messages each has outstanding
+    #[arg(long, short = 't', value_name = "N", default_value = "128", value_parser = |text: &str| parse_count(text, MAX_DEPTH))]
+    depth: u64,
+
+    /// rc, uc or ud
+    #[arg(long, short = 'c', value_name = "TYPE", default_value = "rc", value_parser = spec::parse_transport)]
+    transport: Transport,
+
+    /// Connect by RDMA-CM, not TCP
+    #[arg(long, short = 'R', conflicts_with = "qp")]
+    cm: bool,
+
+    /// Compare and swap in an atomic test, not fetch and add
+    #[arg(long)]
+    compare_swap: bool,
+
+    /// Wait 4.096 us times 2 to this power for an ACK
+    #[arg(long, short = 'u', value_name = "CODE", default_value = "14", value_parser = parse_timeout_code)]
+    ack_timeout: u8,
+
+    /// Check the data: read WRITEs back, compare READs, count atomics, expect SENDs echoed
+    #[arg(long)]
+    check: bool,
+
+    /// Let the kernel split runs of packets. They then carry a UDP checksum
+    #[arg(long, requires = "iface")]
+    offload: bool,
+
+    /// Print one JSON document
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    client: ClientArgs,
+}
+
+pub fn run(mut args: Args) -> Outcome {
+    let usual = Test::new(args.test.verb, !args.test.latency);
+    let fixed = args.client.fixed()?;
+    let test = Test {
+        transport: Some(
+            fixed
+                .as_ref()
+                .map_or(args.transport, |fixed| fixed.qps[0].transport),
+        ),
+        method: if args.all {
+            Method::AllSizes
+        } else {
+            Method::OneSize
+        },
+        size: if args.all {
+            LARGEST_OF_ALL
+        } else {
+            args.size.unwrap_or(usual.size)
+        },
+        iterations: args.iterations.unwrap_or(usual.iterations),
+        qps: fixed
+            .as_ref()
+            .map_or(args.qps as u32, |fixed| fixed.qps.len() as u32),
+        fetch_add: usual.verb == Verb::Atomic && !args.compare_swap,
+        ..usual
+    };
+    let mut bench = Bench {
+        test,
+        way: fixed.map_or(if args.cm { Way::Cm } else { Way::Tcp }, Way::Fixed),
+        server: args.client.server(handshake::PORT)?,
+        source: args.client.source(),
+        mtu: args.client.mtu,
+        depth: args.depth as usize,
+        ack_timeout: args.ack_timeout,
+        checks: args.check,
+    };
+    bench.validate()?;
+    let device = args.client.open(bench.server, args.offload)?;
+    if test.transport == Some(Transport::Ud) && args.size.is_none() {
+        // As perftest does.
+        bench.test.size = test
+            .size
+            .min(bench.mtu.unwrap_or(device.mtu()).bytes().into());
+    }
+    let mut results = Vec::new();
+    let result = bench.run(&device, &mut |figures| {
+        if !args.json {
+            // A failure to print shows again below.
+            print(|out| write_row(out, &figures, results.is_empty())).ok();
+        }
+        results.push(figures);
+    });
+    let error = result.as_ref().err().map(|error| format!("{error:#}"));
+    let document = serde_json::json!({ "version": 1, "results": results, "error": error });
+    print(|out| {
+        if args.json {
+            json::write(out, &document)
+        } else {
+            out.flush()
+        }
+    })?;
+    conclude(&device, result)
+}
+
+fn write_row(out: &mut dyn Write, figures: &Figures, is_first: bool) -> std::io::Result<()> {
+    let columns = match figures.latency_us {
+        Some(us) => vec![
+            ("min us", us.min),
+            ("median us", us.median),
+            ("99% us", us.p99),
+            ("max us", us.max),
+        ],
+        None => vec![
+            ("Gb/s", figures.gigabits_per_second),
+            ("messages/s", figures.messages_per_second),
+        ],
+    };
+    if is_first {
+        let names: String = columns
+            .iter()
+            .map(|(name, _)| format!("{name:>14}"))
+            .collect();
+        writeln!(out, "{:>10}{:>12}{names}", "bytes", "messages")?;
+    }
+    let values: String = columns
+        .iter()
+        .map(|(_, value)| format!("{value:14.3}"))
+        .collect();
+    let checked = if figures.checked {
+        "  data checked"
+    } else {
+        ""
+    };
+    writeln!(
+        out,
+        "{:10}{:12}{values}{checked}",
+        figures.size, figures.messages
+    )
+}

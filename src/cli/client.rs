@@ -1,0 +1,128 @@
+//! The options of every command that is the client of one server.
+
+use std::net::{IpAddr, SocketAddr, ToSocketAddrs, UdpSocket};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::declared::DeclaredArgs;
+use super::exit::{Exit, Failure, Outcome};
+use crate::connect::spec::{self, parse_port};
+use crate::device::clients::Fixed;
+use crate::device::verbs::{Device, DeviceOptions};
+use crate::link::UdpLink;
+use crate::wire::{Mtu, ROCE_PORT};
+
+#[derive(Debug, clap::Args)]
+#[command(next_help_heading = "Link")]
+pub struct ClientArgs {
+    /// The server's address or name
+    #[arg(help_heading = None)]
+    server: String,
+
+    /// Its port, in TCP or CM [default: the stock program's]
+    #[arg(long, short, value_name = "PORT", value_parser = parse_port)]
+    port: Option<u16>,
+
+    /// The Ethernet interface to use [default: a UDP socket, which needs no privileges]
+    #[arg(long, short, value_name = "IF")]
+    pub iface: Option<String>,
+
+    /// An address of our own on that interface, not the kernel's
+    #[arg(long, value_name = "ADDRESS", value_parser = spec::parse_address, requires = "iface")]
+    pub ip: Option<IpAddr>,
+
+    /// The VLAN of that address
+    #[arg(long, value_name = "ID", requires = "ip")]
+    pub vlan: Option<u16>,
+
+    /// Which of the host's addresses is our GID [default: the one that reaches the server]
+    #[arg(long, value_name = "ADDRESS", value_parser = spec::parse_address, conflicts_with = "ip")]
+    source: Option<IpAddr>,
+
+    /// The UDP port of RoCE, in both directions
+    #[arg(long, value_name = "PORT", default_value_t = ROCE_PORT, value_parser = parse_port)]
+    pub udp_port: u16,
+
+    /// The largest path MTU [default: what the link carries]
+    #[arg(long, short, value_name = "BYTES", value_parser = spec::parse_mtu)]
+    pub mtu: Option<Mtu>,
+
+    /// Record both directions as pcapng
+    #[arg(long, value_name = "FILE")]
+    pub pcap: Option<PathBuf>,
+
+    #[command(flatten)]
+    declared: DeclaredArgs,
+}
+
+impl ClientArgs {
+    pub fn server(&self, usual_port: u16) -> Result<SocketAddr, Failure> {
+        let name = self.server.trim_matches(['[', ']']);
+        let found = (name, self.port.unwrap_or(usual_port)).to_socket_addrs();
+        let first = found.map_err(|error| format!("{name}: {error}"))?.next();
+        let first = first.ok_or_else(|| format!("{name} has no address"))?;
+        Ok(SocketAddr::new(first.ip().to_canonical(), first.port()))
+    }
+
+    pub fn source(&self) -> Option<IpAddr> {
+        self.ip.or(self.source)
+    }
+
+    pub fn fixed(&mut self) -> Result<Option<Fixed>, Failure> {
+        Ok(Fixed::of(std::mem::take(&mut self.declared).load()?)?)
+    }
+
+    pub fn open(&self, server: SocketAddr, offloads: bool) -> Result<Device, Failure> {
+        let mut options = DeviceOptions::new()
+            .udp_port(self.udp_port)
+            .segmentation_offload(offloads);
+        options = self.pcap.iter().fold(options, DeviceOptions::record);
+        options = self
+            .ip
+            .into_iter()
+            .fold(options, DeviceOptions::own_address);
+        options = self.vlan.into_iter().fold(options, DeviceOptions::vlan);
+        if let Some(interface) = &self.iface {
+            return Ok(options.open(interface)?);
+        }
+        let source = self.source.map_or_else(|| routed_source(server), Ok)?;
+        if source.is_ipv4() {
+            anstream::eprintln!("note: without --iface, {}", UdpLink::CAVEAT);
+        }
+        Ok(options.open_udp(&[source])?)
+    }
+}
+
+/// Connecting a UDP socket sends nothing.
+fn routed_source(server: SocketAddr) -> Result<IpAddr, String> {
+    let any = if server.is_ipv4() {
+        "0.0.0.0:0"
+    } else {
+        "[::]:0"
+    };
+    let source = UdpSocket::bind(any).and_then(|socket| {
+        socket.connect(server)?;
+        socket.local_addr()
+    });
+    let failure = |error| format!("there is no route to {}: {error}", server.ip());
+    source.map(|source| source.ip()).map_err(failure)
+}
+
+/// A test that has begun and fails is a result, not bad usage.
+pub fn conclude(device: &Device, result: anyhow::Result<()>) -> Outcome {
+    if let Err(error) = &result {
+        anstream::eprintln!("error: {error:#}");
+        for (latest, count) in device.drops() {
+            anstream::eprintln!(
+                "note: we dropped or refused {count}, the latest because: {latest}"
+            );
+        }
+    }
+    device.flush(Duration::from_secs(5))?;
+    Ok(result.map_or(Exit::Faults, |()| Exit::Clean))
+}
+
+/// For `--ack-timeout`.
+pub fn parse_timeout_code(text: &str) -> Result<u8, String> {
+    spec::parse_number(text, 31)
+}

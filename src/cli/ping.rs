@@ -1,0 +1,48 @@
+//! `softroce ping`: rping's client.
+
+use super::client::{ClientArgs, conclude, parse_timeout_code};
+use super::exit::{Outcome, print};
+use crate::connect::rping;
+use crate::connect::spec::parse_count;
+use crate::device::clients::{Ping, Pong};
+
+#[derive(Debug, clap::Args)]
+#[group(skip)]
+pub struct Args {
+    /// How many pings
+    #[arg(long, short = 'C', value_name = "N", default_value = "3", value_parser = |text: &str| parse_count(text, u64::MAX))]
+    count: u64,
+
+    /// The bytes of each. A stock server's -S must be no less
+    #[arg(long, short = 'S', value_name = "SIZE", default_value = "64", value_parser = |text: &str| parse_count(text, 1 << 20))]
+    size: u64,
+
+    /// Wait 4.096 us times 2 to this power for an ACK
+    #[arg(long, short = 'u', value_name = "CODE", default_value = "16", value_parser = parse_timeout_code)]
+    ack_timeout: u8,
+
+    #[command(flatten)]
+    client: ClientArgs,
+}
+
+pub fn run(mut args: Args) -> Outcome {
+    let ping = Ping {
+        server: args.client.server(rping::PORT)?,
+        source: args.client.source(),
+        fixed: args.client.fixed()?,
+        mtu: args.client.mtu,
+        size: args.size as usize,
+        count: args.count,
+        ack_timeout: args.ack_timeout,
+    };
+    let device = args.client.open(ping.server, false)?;
+    let (size, server, mut printed) = (ping.size, ping.server.ip(), Ok(()));
+    let result = ping.run(&device, &mut |Pong { number, time }| {
+        let line = format!("{size} bytes from {server}: ping {number}, intact, {time:.1?}");
+        if printed.is_ok() {
+            printed = print(|out| writeln!(out, "{line}"));
+        }
+    });
+    printed?;
+    conclude(&device, result)
+}

@@ -1,0 +1,215 @@
+//! `softroce probe`: right and wrong packets to a responder under test, one rule at a time.
+
+use std::io::{self, Write};
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::declared::DeclaredArgs;
+use super::exit::{Exit, Failure, Outcome, print};
+use super::output::Outputs;
+use crate::connect::handshake;
+use crate::connect::spec::{self, Declared};
+use crate::device::examine::{Grade, Graded, Peer, Way, examine};
+use crate::device::probe::Case;
+use crate::device::responder::TestName;
+use crate::report::findings::json;
+use crate::report::junit;
+use crate::wire::{Mac, Mtu, Transport};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// The responder's address. Nothing is sent to any other
+    #[arg(value_parser = spec::parse_address, required_unless_present = "list")]
+    peer: Option<IpAddr>,
+
+    /// The Ethernet interface that reaches it
+    #[arg(long, short, value_name = "IF", required_unless_present = "list")]
+    iface: Option<String>,
+
+    /// The stock server's test, such as write_bw [default: a server that allows everything]
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["qp", "mr"])]
+    test: Option<TestName>,
+
+    /// Connect by RDMA-CM: as perftest's -R does, or with --mr, plainly
+    #[arg(long, short = 'R', conflicts_with = "qp")]
+    cm: bool,
+
+    /// The port of the handshake or of CM
+    #[arg(long, short, value_name = "PORT", default_value_t = handshake::PORT, value_parser = spec::parse_port)]
+    port: u16,
+
+    /// Its GID, if that is another of its addresses than the handshake's
+    #[arg(long, value_name = "ADDRESS", value_parser = spec::parse_address, conflicts_with = "cm")]
+    gid: Option<IpAddr>,
+
+    /// Its MAC, if it answers no ARP
+    #[arg(long, value_name = "MAC")]
+    mac: Option<Mac>,
+
+    /// The largest path MTU to offer [default: what the link carries]
+    #[arg(long, short, value_name = "BYTES", value_parser = spec::parse_mtu)]
+    mtu: Option<Mtu>,
+
+    /// With --qp: a shell command that makes its queue pairs fresh after a fatal case
+    #[arg(long, value_name = "COMMAND", requires = "qp")]
+    reset: Option<String>,
+
+    /// Run only these cases
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    case: Vec<String>,
+
+    /// The longest that an answer may take
+    #[arg(long, value_name = "TIME", default_value = "2s", value_parser = spec::parse_duration)]
+    wait: Duration,
+
+    /// Print the names of the cases, and send nothing
+    #[arg(long)]
+    list: bool,
+
+    /// Print one JSON document
+    #[arg(long)]
+    json: bool,
+
+    /// Also write the results as JUnit XML
+    #[arg(long, value_name = "FILE")]
+    junit: Option<PathBuf>,
+
+    #[command(flatten)]
+    declared: DeclaredArgs,
+}
+
+impl Args {
+    fn cases(&self) -> Result<Vec<Case<'static>>, Failure> {
+        let mut cases = Case::all()?;
+        let is_it = |name: &String, case: &Case<'_>| case.name.eq_ignore_ascii_case(name);
+        if let Some(name) =
+            (self.case.iter()).find(|name| !cases.iter().any(|case| is_it(name, case)))
+        {
+            return Err(format!("--case {name}: there is no such case; --list names them").into());
+        }
+        for case in &mut cases {
+            case.is_asked_for = self.case.iter().any(|name| is_it(name, case));
+        }
+        cases.retain(|case| case.is_asked_for || self.case.is_empty());
+        Ok(cases)
+    }
+
+    fn way(&self, declared: Declared) -> Result<Way, Failure> {
+        let Declared { qps, regions, .. } = declared;
+        if self.test.is_some_and(|test| test.latency) {
+            return Err("--test: the probe needs a bandwidth test's server".into());
+        }
+        if qps.iter().any(|qp| qp.transport != Transport::Rc) {
+            return Err("--qp: the probe is for RC queue pairs".into());
+        }
+        Ok(match (&regions[..], qps.is_empty()) {
+            ([], true) => Way::Perftest {
+                verb: self.test.map(|test| test.verb),
+                over_cm: self.cm,
+            },
+            ([region], true) if self.cm => Way::Cm(region.clone()),
+            ([region], false) => Way::Fixed {
+                qps,
+                region: region.clone(),
+                reset: self.reset.clone(),
+            },
+            _ => {
+                return Err(
+                    "give one --mr, with --qp or --cm; or neither, for perftest's handshake".into(),
+                );
+            }
+        })
+    }
+}
+
+pub fn run(mut args: Args) -> Outcome {
+    let cases = args.cases()?;
+    let Some((address, interface)) = args.peer.zip(args.iface.clone()).filter(|_| !args.list)
+    else {
+        print(|out| {
+            cases
+                .iter()
+                .try_for_each(|case| writeln!(out, "{}", case.name))
+        })?;
+        return Ok(Exit::Clean);
+    };
+    let gid = args.gid.unwrap_or(address);
+    if gid.is_multicast() || gid.is_unspecified() {
+        return Err(format!("{gid} is not the address of one peer").into());
+    }
+    let declared = std::mem::take(&mut args.declared).load()?;
+    let peer = Peer {
+        interface,
+        server: SocketAddr::new(address, args.port),
+        gid,
+        mac: args.mac,
+        mtu: args.mtu,
+        way: args.way(declared)?,
+    };
+    let junit = Outputs::default().open("--junit", args.junit.as_deref())?;
+    let mut results = Vec::new();
+    let ending = examine(&peer, cases, args.wait, &mut |graded| {
+        if !args.json {
+            // A failure to print shows again below.
+            print(|out| write_row(out, &graded)).ok();
+        }
+        results.push(graded);
+    });
+    let error = ending.err().map(|error| format!("{error:#}"));
+    if let Some(error) = error.as_ref().filter(|_| results.is_empty()) {
+        return Err(error.into());
+    }
+    let count = |grade| {
+        results
+            .iter()
+            .filter(|graded| graded.result == grade)
+            .count()
+    };
+    let [pass, fail, observed, skipped] =
+        [Grade::Pass, Grade::Fail, Grade::Observed, Grade::Skipped].map(count);
+    let counts =
+        serde_json::json!({ "pass": pass, "fail": fail, "observed": observed, "skipped": skipped });
+    let document =
+        serde_json::json!({ "version": 1, "counts": counts, "cases": results, "error": error });
+    print(|out| match args.json {
+        true => json::write(out, &document),
+        false => writeln!(
+            out,
+            "{pass} passed, {fail} failed, {observed} observed, {skipped} skipped"
+        ),
+    })?;
+    if let Some(file) = junit {
+        file.write(|out| suite(&peer, &results, error.as_deref()).write(out))?;
+    }
+    match error {
+        Some(error) => Err(error.into()),
+        None if fail > 0 => Ok(Exit::Faults),
+        None if pass + observed == 0 => Err("no case could be played".into()),
+        None => Ok(Exit::Clean),
+    }
+}
+
+fn write_row(out: &mut dyn Write, graded: &Graded) -> io::Result<()> {
+    let result = ["pass", "FAIL", "observed", "skipped"][graded.result as usize];
+    let row = format!("{result:<9}{:<42} {}", graded.case, graded.message);
+    writeln!(out, "{}", row.trim_end())
+}
+
+fn suite(peer: &Peer, results: &[Graded], error: Option<&str>) -> junit::Suite {
+    let case = |graded: &Graded| {
+        let verdict = match graded.result {
+            Grade::Pass | Grade::Observed => junit::Verdict::Passed,
+            Grade::Fail => junit::Verdict::Failed(graded.message.clone()),
+            Grade::Skipped => junit::Verdict::Skipped(graded.message.clone()),
+        };
+        junit::Case::new(graded.case, verdict, &graded.message)
+    };
+    let broken_off = error
+        .map(|why| junit::Case::new("the run ends", junit::Verdict::Failed(why.to_owned()), ""));
+    junit::Suite {
+        name: format!("softroce probe {}", peer.gid),
+        cases: results.iter().map(case).chain(broken_off).collect(),
+        text: String::new(),
+    }
+}

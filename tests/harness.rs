@@ -1,0 +1,279 @@
+//! The sender suite, the payload checker and the profiles, with a model sender in simulator time.
+
+use std::time::Duration;
+
+use softroce::unstable::Simulator;
+use softroce::unstable::wire::{Headers, Nak, Opcode, Packet, Psn, Qpn, Reth, Syndrome};
+
+const DECLARED: &str =
+    "--quiet --qp qpn=0x11,peer-qpn=0x22,psn=0xfffff0,mtu=256 --mr va=0x10000,len=64K,rkey=7";
+const SENDER: &str = "--sender retry=3,timeout=1ms,patience=200ms";
+const FIRST_PSN: Psn = Psn::new(0xff_fff0);
+const STEP: Duration = Duration::from_micros(10);
+const TIMEOUT: Duration = Duration::from_millis(1);
+const WINDOW: u32 = 12;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Bug {
+    None,
+    SkipsTheNakedPacket,
+    NoTimer,
+    OtherData,
+    IgnoresNaks,
+    IgnoresTheRnrTimer,
+    HastyTimer,
+    RetriesAfterFatal,
+    WaitsForCredits,
+    OneRetry,
+    EndlessRetries,
+}
+
+fn simulator(options: &str) -> Simulator {
+    let words: Vec<_> = format!("{DECLARED} {options}")
+        .split_whitespace()
+        .map(str::to_owned)
+        .collect();
+    Simulator::new(&words, "bth").unwrap()
+}
+
+/// Streams SENDs of three packets with go-back-N. Packets count from 0.
+#[derive(Default)]
+struct Sender {
+    oldest: u32,
+    next: u32,
+    sent: u32,
+    retries: u8,
+    progressed: Duration,
+    paused_until: Duration,
+}
+
+impl Sender {
+    fn packet(&mut self, bug: Bug) -> Vec<u8> {
+        let place = self.next as usize % 3;
+        let opcode = [Opcode::SEND_FIRST, Opcode::SEND_MIDDLE, Opcode::SEND_LAST][place];
+        let mut headers = Headers::new(opcode, Qpn::new(0x11), FIRST_PSN + self.next);
+        headers.bth.ack_req = place == 2;
+        let byte = if bug == Bug::OtherData {
+            self.sent
+        } else {
+            self.next
+        };
+        (self.next, self.sent) = (self.next + 1, self.sent + 1);
+        headers.with_payload(&[byte as u8; 256])
+    }
+
+    fn hear(&mut self, bug: Bug, now: Duration, answer: &[u8]) {
+        let packet = Packet::parse(answer).unwrap();
+        let index = packet.psn().since(FIRST_PSN);
+        let Some(aeth) = packet.headers.aeth.filter(|_| index >= self.oldest) else {
+            return;
+        };
+        let covered = index + u32::from(aeth.syndrome.is_ack());
+        if covered > self.oldest {
+            self.retries = 0;
+        }
+        (self.oldest, self.progressed, self.next) = (covered, now, self.next.max(covered));
+        match (aeth.syndrome, bug) {
+            (Syndrome::Ack(credits), Bug::WaitsForCredits) if credits.count() == Some(0) => {
+                self.paused_until = Duration::MAX;
+            }
+            (Syndrome::Ack(_), _) | (Syndrome::Nak(Nak::Sequence), Bug::IgnoresNaks) => {}
+            (Syndrome::Nak(Nak::Sequence), Bug::SkipsTheNakedPacket) => self.next = index + 1,
+            (Syndrome::Nak(Nak::Sequence), _) => {
+                (self.next, self.retries) = (index, self.retries + 1)
+            }
+            (Syndrome::Rnr(_), Bug::IgnoresTheRnrTimer)
+            | (Syndrome::Nak(_), Bug::RetriesAfterFatal) => self.next = index,
+            (Syndrome::Rnr(timer), _) => {
+                (self.next, self.paused_until) = (index, now + timer.duration())
+            }
+            _ => self.paused_until = Duration::MAX,
+        }
+    }
+
+    fn turn(&mut self, bug: Bug, now: Duration) -> Option<Vec<u8>> {
+        if now < self.paused_until {
+            self.progressed = now;
+            return None;
+        }
+        let timeout = if bug == Bug::HastyTimer {
+            TIMEOUT / 5
+        } else {
+            TIMEOUT
+        };
+        if now >= self.progressed + timeout && bug != Bug::NoTimer {
+            let allowed = match bug {
+                Bug::OneRetry => 1,
+                Bug::EndlessRetries => u8::MAX,
+                _ => 3,
+            };
+            if self.retries >= allowed {
+                self.paused_until = Duration::MAX;
+                return None;
+            }
+            (self.next, self.progressed, self.retries) = (self.oldest, now, self.retries + 1);
+        }
+        (self.next < self.oldest + WINDOW).then(|| self.packet(bug))
+    }
+}
+
+/// The errors, and the scorecard.
+fn run_suite(bug: Bug, scenarios: &str) -> (Vec<&'static str>, String) {
+    let (mut responder, mut sender) = (
+        simulator(&format!("{SENDER} --suite {scenarios}")),
+        Sender::default(),
+    );
+    let mut now = Duration::ZERO;
+    while !responder.is_suite_finished() {
+        now += if sender.paused_until > now + TIMEOUT {
+            TIMEOUT
+        } else {
+            STEP
+        };
+        assert!(now < Duration::from_secs(5), "{}", responder.take_log());
+        while let Some(answer) = responder.transmit(now) {
+            sender.hear(bug, now, &answer);
+        }
+        if let Some(request) = sender.turn(bug, now) {
+            responder.receive(now, &request);
+        }
+    }
+    let errors = responder.finish(now);
+    let log = responder.take_log();
+    (
+        errors.unwrap_or_else(|why| panic!("{why}: {log}")),
+        log[log.find("scorecard").unwrap()..].to_owned(),
+    )
+}
+
+#[test]
+fn a_right_sender_passes_every_scenario() {
+    let ((errors, usual), (more, limit)) = (
+        run_suite(Bug::None, ""),
+        run_suite(Bug::None, "retry-limit"),
+    );
+    assert!(
+        errors.is_empty() && more.is_empty(),
+        "{errors:?} {more:?}\n{usual}{limit}"
+    );
+    insta::assert_snapshot!(usual + &limit);
+}
+
+#[test]
+fn each_broken_sender_fails_for_its_own_reason() {
+    for (bug, scenario, rule) in [
+        (
+            Bug::SkipsTheNakedPacket,
+            "lost-request",
+            "recovery.wrong-psn",
+        ),
+        (Bug::NoTimer, "lost-nak", "recovery.no-resend"),
+        (Bug::NoTimer, "no-answers", "recovery.no-resend"),
+        (Bug::OtherData, "lost-middle", "recovery.other-data"),
+        (Bug::IgnoresNaks, "lost-first", "recovery.nak-ignored"),
+        (Bug::IgnoresTheRnrTimer, "rnr", "recovery.too-early"),
+        (Bug::HastyTimer, "lost-nak", "recovery.too-early"),
+        (Bug::RetriesAfterFatal, "fatal-nak", "recovery.after-fatal"),
+        (Bug::WaitsForCredits, "no-credits", "recovery.stalled"),
+        (Bug::OneRetry, "retry-limit", "recovery.gave-up"),
+        (Bug::EndlessRetries, "retry-limit", "recovery.too-many"),
+    ] {
+        let (errors, scorecard) = run_suite(bug, scenario);
+        assert!(
+            errors.contains(&rule) && scorecard.contains(&format!("FAIL    [{rule}]")),
+            "{bug:?}: {errors:?}\n{scorecard}"
+        );
+    }
+}
+
+fn write(psn: u32, va: u64, rkey: u32, data: &[u8]) -> Vec<u8> {
+    let mut headers = Headers::new(Opcode::WRITE_ONLY, Qpn::new(0x11), FIRST_PSN + psn);
+    let len = data.len() as u32;
+    (headers.reth, headers.bth.ack_req) = (Some(Reth { va, rkey, len }), true);
+    headers.with_payload(data)
+}
+
+#[test]
+fn bad_data_is_sorted_into_its_kinds() {
+    let words = |from: u32| -> Vec<u8> { (from..from + 64).flat_map(u32::to_le_bytes).collect() };
+    let mut flipped = words(128);
+    flipped[9] ^= 0x10;
+    let mut responder = simulator("--pattern counter,len=1K");
+    for (index, data) in (0..).zip([words(0), words(66), flipped]) {
+        responder.receive(
+            STEP,
+            &write(index, 0x10000 + 256 * u64::from(index), 7, &data),
+        );
+    }
+    assert_eq!(
+        responder.finish(STEP).unwrap(),
+        ["data.corrupt", "data.misplaced", "data.unwritten"]
+    );
+    let log = responder.take_log();
+    for words in [
+        "the data at 0x10100 belongs +8 bytes away",
+        "the byte at 0x10209 is 0x10, not 0x00",
+        "511 right, 256 misplaced, 1 corrupt, 256 unwritten",
+    ] {
+        assert!(log.contains(words), "{log}");
+    }
+}
+
+#[test]
+fn a_profile_shapes_the_answers() {
+    // The flags, the syndrome, and the microseconds that each answer took.
+    let answers = |profile: &str| {
+        let mut responder = simulator(&format!("--profile {profile}"));
+        for (psn, rkey) in (0..).zip([7, 7, 7, 7, 8]) {
+            responder.receive(Duration::ZERO, &write(psn, 0x10000, rkey, b"data"));
+        }
+        let mut answers = Vec::new();
+        while let Some(now) = responder.next_wake() {
+            answers.extend(
+                responder
+                    .transmit(now)
+                    .map(|bytes| (bytes[1], bytes[12], now.as_micros())),
+            );
+        }
+        answers
+    };
+    assert_eq!(answers("connectx"), [(0x40, 0, 0), (0x40, 0x62, 1500)]);
+    assert_eq!(
+        answers("rxe"),
+        [&[(0, 0x1f, 0); 4][..], &[(0, 0x62, 0)]].concat()
+    );
+}
+
+#[test]
+fn our_faults_are_marked_in_every_report_and_blame_nobody() {
+    let directory = tempfile::tempdir().unwrap();
+    let [json, pcap] = ["json", "pcap"].map(|name| directory.path().join(name));
+    let faults = "--fault corrupt,nth=2 --fault drop,nth=9 --fault nak,code=remote-access,nth=30";
+    let files = format!("--json {} --pcap {}", json.display(), pcap.display());
+    let (mut responder, mut sender) = (simulator(&format!("{faults} {files}")), Sender::default());
+    for now in (1..100).map(|step| step * STEP) {
+        sender
+            .turn(Bug::None, now)
+            .into_iter()
+            .for_each(|request| responder.receive(now, &request));
+        std::iter::from_fn(|| responder.transmit(now))
+            .for_each(|answer| sender.hear(Bug::None, now, &answer));
+    }
+    assert_eq!(responder.finish(Duration::from_secs(9)).unwrap(), [""; 0]);
+    let (log, events) = (responder.take_log(), std::fs::read_to_string(json).unwrap());
+    for kind in ["corrupt", "drop", "nak"] {
+        assert!(
+            log.contains(&format!("injected by softroce: {kind}")),
+            "{log}"
+        );
+        assert!(
+            events.contains(&format!(r#""injected":"{kind}""#)),
+            "{kind}"
+        );
+    }
+    let report = softroce::offline::Capture::file(pcap).replay().unwrap();
+    assert!(
+        report.passed() && report.to_string().contains("injected faults into 4 frames"),
+        "{report}"
+    );
+}

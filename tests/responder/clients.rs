@@ -1,0 +1,106 @@
+//! `softroce bench` and `softroce ping` against the responder.
+
+use std::process::Command;
+
+use crate::bench::{DECLARED, Responder, errors};
+use crate::testing::namespace::{in_namespace, ip, veth};
+
+/// Both programs have addresses of their own, so that the kernel cannot take a short cut. TCP
+/// leaves from the kernel's.
+fn serve(options: &str) -> Responder {
+    veth();
+    ip("address add 198.18.0.2/24 dev far");
+    Responder::start(&format!("--ip 198.18.0.1 {options}"))
+}
+
+/// What it printed, and its exit status.
+pub fn client(arguments: &str) -> (String, i32) {
+    let output = Command::new(env!("CARGO_BIN_EXE_softroce"))
+        .args(arguments.split_whitespace())
+        .output()
+        .unwrap();
+    let text = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
+    (text, output.status.code().unwrap())
+}
+
+fn passes(arguments: &str, sign: &str) {
+    let (text, status) = client(arguments);
+    assert!(status == 0 && text.contains(sign), "{arguments}: {text}");
+}
+
+#[test]
+fn every_test_runs_with_its_data_checked() {
+    in_namespace(|| {
+        let mut responder = serve("");
+        for way in ["--iface far", "--iface far -R", ""] {
+            let bench = |test: &str, sign| {
+                passes(&format!("bench {test} 198.18.0.1 {way} -n 20 -u 18"), sign);
+            };
+            for test in [
+                "write_bw -q 2 -s 9001",
+                "read_bw -s 9001",
+                "atomic_bw",
+                "atomic_lat",
+                "read_lat",
+                "send_lat -s 5000",
+            ] {
+                bench(&format!("{test} --check"), "data checked");
+            }
+            bench("send_bw -s 100", "Gb/s");
+            bench("write_lat -s 100", "median us");
+        }
+        passes("ping 198.18.0.1 --iface far -C 2 -S 9001", "ping 1, intact");
+        assert_eq!(errors(&responder.stop()), [""; 0]);
+    });
+}
+
+#[test]
+fn fixed_numbers_need_no_handshake() {
+    in_namespace(|| {
+        let _responder = serve(DECLARED);
+        let (ours, later) = (
+            format!("198.18.0.1 --iface far -u 18 {DECLARED}"),
+            "psn=0x115",
+        );
+        passes(
+            &format!("bench write_bw {ours} -n 20 -s 1K --check"),
+            "data checked",
+        );
+        passes(
+            &format!("ping {}", ours.replace("psn=0x100", later)),
+            "ping 2, intact",
+        );
+    });
+}
+
+#[test]
+fn a_failure_is_explained() {
+    in_namespace(|| {
+        let _responder = serve(DECLARED);
+        let fails = |arguments: &str, status, sign: &str| {
+            let (text, actual) = client(arguments);
+            assert!(
+                actual == status && text.contains(sign),
+                "{arguments}: {text}"
+            );
+        };
+        let wrong_key = DECLARED.replace("0x1234", "0x1235");
+        fails(
+            &format!("ping 198.18.0.1 --iface far {wrong_key}"),
+            1,
+            "REM_ACCESS_ERR",
+        );
+        fails(
+            "bench write 198.18.0.1 --iface far",
+            1,
+            "start the server first",
+        );
+        fails("bench send_bw 198.18.0.1 --check", 2, "nothing comes back");
+        fails(
+            &format!("bench read 198.18.0.1 -s 1M {DECLARED}"),
+            2,
+            "--mr has 65536",
+        );
+        fails("ping 198.19.7.7", 2, "no route to 198.19.7.7");
+    });
+}
