@@ -5,6 +5,8 @@
 // Until every layer has its callers.
 #![allow(dead_code, unused_imports)]
 
+mod sync;
+
 mod wire;
 
 mod rules;
@@ -24,6 +26,8 @@ mod device;
 mod report;
 
 pub mod offline;
+
+mod launch;
 
 mod cli;
 

@@ -19,7 +19,8 @@ pub mod capture {
 
 /// The device of a program that `softroce run` has started.
 pub mod launch {
-    pub use crate::device::launch::{explains, interface, open_device};
+    pub use crate::launch::{Launch, Launched};
+    pub use crate::link::{Claim, Share};
 }
 
 /// What the interop table sends its hand-made packets with.
@@ -29,4 +30,28 @@ pub mod probe {
     pub use crate::link::{Filter, PacketLink, PacketOptions, own_mac};
     pub use crate::rules::{Access, QpState};
     pub use crate::wire::{Gid, Mac, Mtu, Opcode, Psn, Qpn, Vlan, Vlans};
+}
+
+/// The device and the engine without the safe API's handles, for the C verbs library.
+pub mod raw {
+    pub use crate::device::verbs::raw::{Driver, Notice, RawDevice, Watcher};
+    pub use crate::link::{Interface, LinkState};
+    pub use crate::transport::memory::Foreign;
+    pub use crate::transport::{
+        Action, Address, Bind, Completion, CqId, Data, Destination, DomainId, Engine, Event,
+        Notify, QpAttributes, QpChange, QpConfig, QpErrorKind, ReceiveRequest, ReceiveSource,
+        Region, Remote, Segment, Segments, SendRequest, Spares, SrqId, VerbError,
+    };
+    pub use crate::wire::{Gid, MAX_MESSAGE, Psn, Qpn, RnrTimer};
+
+    pub mod cm {
+        pub use crate::connect::cm::{Ending, Error, Event, Listen, Offer, Request, Route};
+        pub use crate::wire::cm::{
+            CommId, DATAGRAM_QKEY, PortSpace, QpAttributes, RejectReason, ServiceId, flow_label,
+        };
+    }
+}
+
+pub mod sync {
+    pub use crate::sync::{Mutex, MutexGuard, unpoisoned};
 }

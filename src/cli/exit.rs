@@ -15,6 +15,9 @@ pub enum Exit {
     Unusable = 2,
     /// No RoCE packet, and nothing else to report.
     NoRoce = 3,
+    /// As a shell has them.
+    CannotExecute = 126,
+    NoSuchProgram = 127,
 }
 
 impl From<Exit> for ExitCode {
@@ -49,6 +52,7 @@ pub type Outcome = Result<Exit, Failure>;
 
 /// Parses the arguments and runs the command. Bad usage gets one line.
 pub fn run<Arguments: clap::Parser>(command: impl FnOnce(Arguments) -> Outcome) -> ExitCode {
+    crate::report::log::to_stderr();
     let outcome = match Arguments::try_parse() {
         Ok(arguments) => command(arguments),
         Err(error) if is_help(&error) => error.exit(),

@@ -18,6 +18,7 @@ mod policy;
 mod probe;
 mod replay;
 mod responder;
+mod run;
 
 use std::process::ExitCode;
 
@@ -43,6 +44,8 @@ enum Command {
     Ping(ping::Args),
     /// Send right and wrong packets to a responder under test, and grade its answers
     Probe(probe::Args),
+    /// Run an unmodified verbs program on a softroce device
+    Run(run::Args),
     /// Find the set-up faults that stop the first packet, each with its fix
     Doctor(doctor::Args),
 }
@@ -56,6 +59,7 @@ pub fn softroce() -> ExitCode {
         Command::Bench(args) => bench::run(args),
         Command::Ping(args) => ping::run(args),
         Command::Probe(args) => probe::run(args),
+        Command::Run(args) => run::run(args),
         Command::Decode(args) => decode::run(&args),
         Command::Doctor(args) => doctor::run(args),
         Command::Explain(args) => explain::run(&args),

@@ -19,4 +19,3 @@ pub mod verbs;
 pub mod clients;
 pub mod doctor;
 pub mod examine;
-pub mod launch;

@@ -1,8 +1,8 @@
 //! Two links joined in memory. They need no privileges and lose nothing.
 
 use super::{Batch, Link, Received, check_fits, link_down, send_each};
+use crate::sync::Mutex;
 use crate::wire::Mac;
-use parking_lot::Mutex;
 use rustix::event::{EventfdFlags, eventfd};
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};

@@ -10,6 +10,7 @@ mod netlink;
 mod packet;
 mod problem;
 mod route;
+mod shared;
 mod stack;
 mod sys;
 mod tap;
@@ -30,6 +31,7 @@ pub use memory::MemoryLink;
 pub use packet::{PacketLink, PacketOptions, port_problem, raw_permission};
 pub use problem::Problem;
 pub use route::{Membership, NextHop, next_hop, source_towards};
+pub use shared::{Claim, Share, SharedLink, Spectator, Uplink};
 pub use stack::{OwnStack, own_mac};
 pub use tap::TapLink;
 pub use tcp::{Client, ClientId, KernelTcp, TcpServer};
@@ -138,6 +140,8 @@ pub enum LinkEvent {
 /// Which frames are wanted. Each takes in the one before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Filter {
+    /// As the next, but for QPNs whose top byte has its bit set here.
+    RoceWithout(u64),
     /// RoCE v1, and v2 on the link's UDP port.
     Roce,
     /// Also what may have been meant as RoCE, and ARP, ICMP (with ND) and TCP.

@@ -9,3 +9,4 @@ pub mod html;
 pub mod findings;
 pub mod junit;
 pub mod live;
+pub mod log;

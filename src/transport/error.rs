@@ -24,6 +24,8 @@ pub enum VerbError {
     InUse(&'static str),
     #[error("the {queue} queue is full: it holds {depth} requests")]
     QueueFull { queue: &'static str, depth: usize },
+    #[error("the queue holds {held} entries, so it cannot shrink to {asked}")]
+    TooFull { held: usize, asked: usize },
 
     #[error("a QP cannot go from {from} to {to}; the way up is RESET, INIT, RTR, RTS")]
     NoSuchTransition { from: QpState, to: QpState },
@@ -91,4 +93,11 @@ pub enum VerbError {
     UsesSharedQueue,
     #[error("only a UD QP can join a multicast group")]
     NotDatagram,
+}
+
+impl VerbError {
+    pub(super) fn unless_holding(held: usize, asked: usize) -> Result<usize, VerbError> {
+        let too_full = VerbError::TooFull { held, asked };
+        (held <= asked).then_some(asked).ok_or(too_full)
+    }
 }

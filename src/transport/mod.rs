@@ -18,6 +18,7 @@ mod resources;
 mod responder;
 mod schedule;
 mod seam;
+mod spares;
 #[cfg(test)]
 mod tests;
 mod verbs;
@@ -32,6 +33,7 @@ pub use keys::{Bind, DomainId, Region, WindowKind};
 pub use queues::{CqId, Notify, SrqId};
 pub use resources::Settings;
 pub use seam::{Outbox, Path, Route};
+pub use spares::Spares;
 pub use verbs::QpStatus;
 pub use verdict::{Outcome, Reply, Verdict};
 pub use work::{

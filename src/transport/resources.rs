@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::keys::Keys;
 use super::queues::{CompletionQueue, SharedReceiveQueue};
-use super::{Completion, Counters, CqId, Event, SrqId};
+use super::{Completion, Counters, CqId, Event, Spares, SrqId};
 use crate::rules::{Status, Violation};
 use crate::wire::Mtu;
 
@@ -42,6 +42,7 @@ pub(super) struct Resources {
     pub srqs: FxHashMap<SrqId, SharedReceiveQueue>,
     pub events: VecDeque<Event>,
     pub counters: Counters,
+    pub spares: Spares,
 }
 
 impl Resources {

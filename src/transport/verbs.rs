@@ -8,7 +8,7 @@ use super::qp::Qp;
 use super::queues::{CompletionQueue, ReceiveQueue, SharedReceiveQueue};
 use super::{
     Completion, CqId, DomainId, Engine, Notify, QpAttributes, QpChange, QpConfig, ReceiveRequest,
-    ReceiveSource, Region, SendRequest, SrqId, VerbError, WindowKind,
+    ReceiveSource, Region, SendRequest, Spares, SrqId, VerbError, WindowKind,
 };
 use crate::rules::{QpState, Violation};
 use crate::wire::{Psn, Qpn, Transport};
@@ -27,6 +27,8 @@ pub struct QpStatus {
     pub next_psn: Psn,
     /// Posted sends that have not completed.
     pub sends_pending: usize,
+    /// It is in SQD, and a send that had begun is not over.
+    pub is_draining: bool,
 }
 
 /// Queue pairs.
@@ -125,6 +127,7 @@ impl Engine {
             msn: qp.responder.msn(),
             next_psn: qp.requester.next_psn(&qp.core),
             sends_pending: qp.requester.pending(),
+            is_draining: qp.core.state == QpState::SendDrained && !qp.requester.is_drained(),
         })
     }
 
@@ -144,13 +147,26 @@ impl Engine {
     }
 
     pub fn post_send(&mut self, qpn: Qpn, request: SendRequest) -> Result<(), VerbError> {
+        self.post_sends(qpn, std::iter::once(request))
+    }
+
+    /// Posts all of them, or none.
+    pub fn post_sends(
+        &mut self,
+        qpn: Qpn,
+        requests: impl Iterator<Item = SendRequest>,
+    ) -> Result<(), VerbError> {
         let qp = self.qps.get_mut(&qpn).ok_or(VerbError::NoSuchQp(qpn))?;
-        qp.requester.post(&qp.core, request)?;
+        qp.requester.post_all(&qp.core, requests)?;
         match qp.core.state {
             QpState::Error | QpState::SendError => qp.requester.flush(&qp.core, &mut self.shared),
             _ => self.schedule.give_turn(qpn, &mut qp.booking),
         }
         Ok(())
+    }
+
+    pub fn spares(&mut self) -> &mut Spares {
+        &mut self.shared.spares
     }
 
     pub fn post_receive(&mut self, qpn: Qpn, request: ReceiveRequest) -> Result<(), VerbError> {
@@ -279,8 +295,28 @@ impl Engine {
         Ok(())
     }
 
+    pub fn resize_cq(&mut self, cq: CqId, capacity: usize) -> Result<(), VerbError> {
+        let cq = self.cq_mut(cq)?;
+        cq.capacity = VerbError::unless_holding(cq.entries.len(), capacity)?;
+        Ok(())
+    }
+
     pub fn poll_cq(&mut self, cq: CqId) -> Option<Completion> {
         self.shared.cqs.get_mut(&cq)?.entries.pop_front()
+    }
+
+    /// Takes a queue pair's completions out of its queues.
+    pub fn forget_completions(&mut self, qpn: Qpn) {
+        let cqs = self
+            .qps
+            .get(&qpn)
+            .map(|qp| [qp.core.config.send_cq, qp.core.config.receive_cq]);
+        for cq in cqs.into_iter().flatten().flatten() {
+            self.shared
+                .cqs
+                .entry(cq)
+                .and_modify(|cq| cq.entries.retain(|entry| entry.qpn != qpn));
+        }
     }
 
     /// Asks for one event at the next such completion.
@@ -308,6 +344,12 @@ impl Engine {
             return Err(VerbError::InUse("a QP receives from the queue"));
         }
         self.shared.srqs.remove(&srq);
+        Ok(())
+    }
+
+    pub fn resize_srq(&mut self, srq: SrqId, depth: usize) -> Result<(), VerbError> {
+        let queue = &mut self.srq_mut(srq)?.queue;
+        queue.capacity = VerbError::unless_holding(queue.iter().count(), depth)?;
         Ok(())
     }
 

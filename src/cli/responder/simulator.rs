@@ -5,8 +5,8 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
+use crate::sync::Mutex;
 use clap::Parser;
-use parking_lot::Mutex;
 
 use super::arguments::Arguments;
 use super::{assemble, open_outputs};

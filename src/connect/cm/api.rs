@@ -2,6 +2,8 @@
 
 use std::net::{IpAddr, SocketAddr};
 
+use std::time::Duration;
+
 use super::Ending;
 use crate::wire::cm::{CommId, MANAGEMENT_QKEY, Mad, QpAttributes, ServiceId};
 use crate::wire::{Deth, Headers, Mtu, Opcode, Psn, Qpn, Transport};
@@ -18,6 +20,11 @@ pub struct Config {
     pub max_half_open: usize,
     /// In every state, time-wait included.
     pub max_connections: usize,
+    /// The top byte of our comm IDs, where several managers share an address.
+    pub id_prefix: Option<u8>,
+    /// For so long a REQ that finds no listener is sent again. Stock servers tell their client to
+    /// connect before they listen.
+    pub listener_patience: Duration,
 }
 
 impl Config {
@@ -28,6 +35,8 @@ impl Config {
             read_depth: 16,
             max_half_open: 4096,
             max_connections: 1 << 17,
+            id_prefix: None,
+            listener_patience: Duration::ZERO,
         }
     }
 }

@@ -66,6 +66,21 @@ impl Manager {
             Some(connection) => connection.clone(),
             None => self.addressed(arrival, true)?,
         };
+        let waited = connection.time_in_state(arrival.now);
+        if connection.state() == State::ReqSent
+            && rej.reason == RejectReason::BAD_SERVICE_ID
+            && waited < self.config.listener_patience
+        {
+            let mut connection = connection;
+            connection.times_sent = 0;
+            self.table.store(
+                arrival.now,
+                connection,
+                State::ReqSent,
+                Some(waited.max(Duration::from_millis(10))),
+            );
+            return Ok(());
+        }
         let ending = match connection.state() {
             State::TimeWait | State::LookupSent | State::LookupReceived => {
                 return Err(arrival.untimely(&connection));

@@ -247,7 +247,10 @@ impl Manager {
             return Err(Objection::TooManyConnections(self.config.max_connections));
         }
         loop {
-            let id = CommId(self.rng.u32(1..));
+            let id = CommId(match self.config.id_prefix {
+                Some(prefix) => u32::from(prefix) << 24 | self.rng.u32(1..1 << 24),
+                None => self.rng.u32(1..),
+            });
             if self.table.get(id).is_none() {
                 return Ok(id);
             }

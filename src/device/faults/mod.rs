@@ -18,6 +18,6 @@ mod tests;
 mod trigger;
 
 pub use injector::Injector;
-pub use link::FaultyLink;
+pub use link::{FaultyLink, Witness};
 pub use mark::Mark;
 pub use trigger::Triggers;

@@ -56,12 +56,7 @@ impl Tally {
     }
 
     /// Says whether this is the first packet to break its rule.
-    pub(super) fn count_packet(
-        &mut self,
-        now: Duration,
-        judgement: &Judgement,
-        wire_len: usize,
-    ) -> bool {
+    pub fn count_packet(&mut self, now: Duration, judgement: &Judgement, wire_len: usize) -> bool {
         if now >= self.window_start + Self::WINDOW {
             self.close_window();
         }
@@ -87,12 +82,12 @@ impl Tally {
             })
     }
 
-    pub(super) fn count_lost(&mut self, count: u64) {
+    pub fn count_lost(&mut self, count: u64) {
         self.lost += count;
     }
 
     /// A few packets in a short span say nothing of a rate, so they count as the whole window's.
-    pub(super) fn close_window(&mut self) {
+    pub fn close_window(&mut self) {
         const ENOUGH: u64 = 1000;
         let mut window = std::mem::take(&mut self.window);
         if window.packets < ENOUGH || window.span.is_zero() {

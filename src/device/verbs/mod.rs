@@ -51,6 +51,7 @@ mod attributes;
 mod cm;
 mod completion;
 mod device;
+#[allow(missing_docs)]
 mod driver;
 mod error;
 mod event;
@@ -58,6 +59,9 @@ mod memory;
 mod options;
 mod qp;
 mod queues;
+#[allow(missing_docs)]
+pub(crate) mod raw;
+pub(crate) mod shared;
 mod work;
 
 pub use attributes::{Address, Attributes, QpStatus};

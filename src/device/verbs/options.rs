@@ -10,9 +10,9 @@ use crate::link::{self, Filter, Intent, MemoryLink, OwnStack, PacketLink, Packet
 use crate::transport::Settings;
 use crate::wire::{Mac, Mtu, ROCE_PORT, Vlan, Vlans};
 
-const RING_BYTES: usize = 32 << 20;
+pub(super) const RING_BYTES: usize = 32 << 20;
 /// Joined frames leave so fast that the usual window would be spent before its first ACK.
-const OFFLOAD_WINDOW: u32 = 512;
+pub(super) const OFFLOAD_WINDOW: u32 = 512;
 
 /// How a [`Device`] is opened, for when the defaults will not do.
 #[derive(Clone, Debug, Default)]
@@ -72,6 +72,7 @@ impl DeviceOptions {
             promiscuous: false,
             own_mac,
             segmentation_offload: self.segmentation_offload,
+            shares_port: false,
         };
         let link = PacketLink::open(interface, options).map_err(Explain::explain)?;
         self.warn_of_set_up(&link)?;
@@ -100,16 +101,11 @@ impl DeviceOptions {
         if addresses.iter().any(IpAddr::is_ipv4) {
             tracing::info!("{}", UdpLink::CAVEAT);
         }
-        // A peer on this kind of link most likely has as little room as we have.
-        let longest = link
-            .interface()
-            .mtu
-            .min(Mtu::Mtu4096.link_mtu_needed() as usize);
-        let window = (link.capacity(longest) * 2 / 3).clamp(4, Settings::default().window as usize);
+        let window = udp_window(&link);
         let medium = Medium::Udp(link.interface().clone(), addresses);
         self.start(
             Port::new(Box::new(link), medium, self.port()?),
-            Some(window as u32),
+            Some(window),
         )
     }
 
@@ -133,7 +129,7 @@ impl DeviceOptions {
 
     fn start(&self, mut port: Port, window: Option<u32>) -> Result<Device> {
         if let Some(path) = &self.record {
-            port.record_to(Recorder::create(path)?);
+            port.record_to(Box::new(Recorder::create(path)?));
         }
         Device::start(port, window)
     }
@@ -169,7 +165,7 @@ impl DeviceOptions {
         }
     }
 
-    fn warn_of_set_up(&self, link: &PacketLink) -> Result<()> {
+    pub(super) fn warn_of_set_up(&self, link: &PacketLink) -> Result<()> {
         let intent = Intent {
             path_mtu: None,
             udp_port: self.port()?,
@@ -181,4 +177,13 @@ impl DeviceOptions {
         }
         Ok(())
     }
+}
+
+/// A peer on this kind of link most likely has as little room as we have.
+pub(super) fn udp_window(link: &UdpLink) -> u32 {
+    let longest = link
+        .interface()
+        .mtu
+        .min(Mtu::Mtu4096.link_mtu_needed() as usize);
+    (link.capacity(longest) * 2 / 3).clamp(4, Settings::default().window as usize) as u32
 }

@@ -19,6 +19,7 @@ const UDP: u16 = 17;
 const RELATED_OVER_IPV4: [u16; 2] = [1, 6];
 /// TCP, ICMPv6, and the extension headers behind which UDP may hide.
 const RELATED_OVER_IPV6: [u16; 6] = [6, 58, 0, 43, 44, 60];
+const QPN_AFTER_UDP_START: u32 = 8 + 5;
 const FRAGMENT_OFFSET_MASK: u32 = 0x1fff;
 /// Up to the end of a UDP header over IPv4. A load past a frame's end would drop it unseen.
 const SHORTEST_UDP_FRAME: u32 = 42;
@@ -30,6 +31,7 @@ enum Label {
     Ipv4,
     Ipv6,
     Udp,
+    Roce,
     Accept,
     Reject,
 }
@@ -102,6 +104,14 @@ pub fn program(filter: Filter, port: u16) -> Vec<sock_filter> {
         ipv4(&mut code, related);
         ipv6(&mut code, related);
         udp(&mut code, related, port);
+        code.label(Label::Roce);
+        if let Filter::RoceWithout(ranges @ 1..) = filter {
+            code.load(BPF_B, IP + QPN_AFTER_UDP_START);
+            code.if_any(
+                &Vec::from_iter((0..64).filter(|top| ranges >> top & 1 == 1)),
+                Label::Reject,
+            );
+        }
     }
     code.label(Label::Accept);
     code.op(BPF_RET, u32::MAX);
@@ -183,7 +193,7 @@ fn udp(code: &mut Assembler, related: bool, port: u16) {
         code.branch(BPF_JGE | BPF_X, 0, Label::Next, Label::Accept);
     }
     code.load(BPF_H, IP + 2);
-    code.if_any(&[port], Label::Accept);
+    code.if_any(&[port], Label::Roce);
     if related {
         let ports = [port, port.swap_bytes(), ROCE_PORT, ROCE_PORT.swap_bytes()];
         code.if_any(&ports, Label::Accept);

@@ -41,6 +41,8 @@ pub struct PacketOptions {
     pub own_mac: Option<Mac>,
     /// Hand runs of like frames to the kernel as one. They then leave with a UDP checksum.
     pub segmentation_offload: bool,
+    /// Other links that say so may hold the UDP port too.
+    pub shares_port: bool,
 }
 
 impl Default for PacketOptions {
@@ -52,6 +54,7 @@ impl Default for PacketOptions {
             promiscuous: true,
             own_mac: None,
             segmentation_offload: false,
+            shares_port: false,
         }
     }
 }
@@ -71,7 +74,7 @@ pub fn raw_permission() -> Result<(), Problem> {
 
 /// Why a link on this interface could not hold the UDP port.
 pub fn port_problem(interface: &str, port: u16) -> Option<Problem> {
-    PortHolder::new(interface, port).problem
+    PortHolder::new(interface, port, false).problem
 }
 
 #[derive(Debug)]
@@ -139,7 +142,7 @@ impl PacketLink {
         } else {
             // The old sockets go first, in case the index is the same again.
             self.port = PortHolder::default();
-            self.port = PortHolder::new(name, self.options.udp_port);
+            self.port = PortHolder::new(name, self.options.udp_port, self.options.shares_port);
         }
         for (group, membership) in &mut self.groups {
             *membership =

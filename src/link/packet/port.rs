@@ -15,10 +15,10 @@ pub struct PortHolder {
 }
 
 impl PortHolder {
-    pub fn new(interface: &str, port: u16) -> Self {
+    pub fn new(interface: &str, port: u16, is_shared: bool) -> Self {
         let mut holder = Self::default();
         for any in [Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()] {
-            match discarding_socket(interface, SocketAddr::new(any, port)) {
+            match discarding_socket(interface, SocketAddr::new(any, port), is_shared) {
                 Ok(socket) => holder.sockets.push(socket),
                 Err(error) if error.raw_os_error() == Some(libc::EAFNOSUPPORT) => {}
                 Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
@@ -35,7 +35,7 @@ impl PortHolder {
     }
 }
 
-fn discarding_socket(interface: &str, address: SocketAddr) -> io::Result<OwnedFd> {
+fn discarding_socket(interface: &str, address: SocketAddr, is_shared: bool) -> io::Result<OwnedFd> {
     let socket = inet_socket(address.ip(), SocketType::DGRAM)?;
     sys::bind_to_device(&socket, interface)?;
     sys::attach_filter(&socket, &filter::nothing())?;
@@ -44,6 +44,7 @@ fn discarding_socket(interface: &str, address: SocketAddr) -> io::Result<OwnedFd
     if address.is_ipv6() {
         sockopt::set_ipv6_v6only(&socket, true)?;
     }
+    sockopt::set_socket_reuseaddr(&socket, is_shared)?;
     net::bind(&socket, &address)?;
     Ok(socket)
 }

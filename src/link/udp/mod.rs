@@ -50,8 +50,37 @@ impl UdpLink {
             let (address, reason) = ("nothing".into(), "the UDP link needs an address");
             return Err(Problem::BadOwnAddress { address, reason });
         }
+        let mut link = UdpLink::empty(udp_port)?;
+        for address in addresses.iter().map(IpAddr::to_canonical) {
+            if link.socket_of(address).is_none() {
+                link.add(Socket::unicast(address, udp_port)?)?;
+            }
+        }
+        Ok(link)
+    }
+
+    /// Binds the port on the interface's addresses, beside this user's other links that do so.
+    pub fn open_shared(interface: &Interface, udp_port: u16) -> Result<UdpLink, Problem> {
+        let mut link = UdpLink::empty(udp_port)?;
+        for (address, _) in interface.addresses() {
+            match Socket::unicast_on(interface.clone(), address, udp_port, true) {
+                // An IPv6 address cannot be bound until it has proved to be unique.
+                Err(Problem::System { cause, .. })
+                    if cause.kind() == io::ErrorKind::AddrNotAvailable => {}
+                socket => link.add(socket?)?,
+            }
+        }
+        let no_address = || Problem::NoAddress {
+            interface: interface.name.clone(),
+        };
+        (!link.sockets.is_empty())
+            .then_some(link)
+            .ok_or_else(no_address)
+    }
+
+    fn empty(udp_port: u16) -> Result<UdpLink, Problem> {
         let ready = epoll::create(epoll::CreateFlags::CLOEXEC);
-        let mut link = UdpLink {
+        Ok(UdpLink {
             sockets: Vec::new(),
             udp_port,
             ready: ready.map_err(Problem::system("open", "the UDP link"))?,
@@ -59,13 +88,12 @@ impl UdpLink {
             rebuilder: Rebuilder::default(),
             turn: 0,
             lost: 0,
-        };
-        for address in addresses.iter().map(IpAddr::to_canonical) {
-            if link.socket_of(address).is_none() {
-                link.add(Socket::unicast(address, udp_port)?)?;
-            }
-        }
-        Ok(link)
+        })
+    }
+
+    pub fn addresses(&self) -> Vec<IpAddr> {
+        let all = self.sockets.iter().map(|socket| socket.address);
+        all.filter(|address| !address.is_multicast()).collect()
     }
 
     /// The interface that has the first address.

@@ -50,12 +50,24 @@ pub struct Socket {
 
 impl Socket {
     pub fn unicast(address: IpAddr, port: u16) -> Result<Socket, Problem> {
-        let interface = interface_with(address)?;
+        Socket::unicast_on(interface_with(address)?, address, port, false)
+    }
+
+    /// If it `is_shared`, each datagram goes to one of this user's sockets.
+    pub fn unicast_on(
+        interface: Interface,
+        address: IpAddr,
+        port: u16,
+        is_shared: bool,
+    ) -> Result<Socket, Problem> {
         let index = interface.index as i32;
-        Socket::bound(address, port, interface, |fd| match address {
-            // Groups are reached through the interface of the source address.
-            IpAddr::V4(_) => Ok(()),
-            IpAddr::V6(_) => sys::set_number(fd, IPPROTO_IPV6, libc::IPV6_MULTICAST_IF, index),
+        Socket::bound(address, port, interface, |fd| {
+            sockopt::set_socket_reuseport(fd, is_shared)?;
+            match address {
+                // Groups are reached through the interface of the source address.
+                IpAddr::V4(_) => Ok(()),
+                IpAddr::V6(_) => sys::set_number(fd, IPPROTO_IPV6, libc::IPV6_MULTICAST_IF, index),
+            }
         })
     }
 

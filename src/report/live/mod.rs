@@ -65,8 +65,12 @@ pub struct Reporter {
 
 impl Reporter {
     pub fn new(mut outputs: Outputs, policy: Policy) -> Reporter {
-        let udp_port = policy.udp_port;
         outputs.note(&Note::Policy(policy));
+        Reporter::of_device(outputs, policy.udp_port)
+    }
+
+    /// Its recording does not say how the queue pairs were set up.
+    pub fn of_device(outputs: Outputs, udp_port: u16) -> Reporter {
         Reporter {
             outputs,
             analyser: Analyser::new(diagnose::Options {
@@ -88,15 +92,19 @@ impl Reporter {
 
     /// Reports until the journal is closed.
     pub fn follow(&mut self, journal: &Reader) {
-        loop {
-            match journal.written.recv_timeout(SETTLE / 2) {
-                Ok(page) => self.read(page, journal),
-                Err(RecvTimeoutError::Timeout) => {}
-                Err(RecvTimeoutError::Disconnected) => return,
-            }
-            self.show_settled_findings();
-            self.outputs.flush();
+        while self.follow_once(journal, SETTLE / 2) {}
+    }
+
+    /// Waits so long for a page, and says whether more may come.
+    pub fn follow_once(&mut self, journal: &Reader, patience: Duration) -> bool {
+        match journal.written.recv_timeout(patience) {
+            Ok(page) => self.read(page, journal),
+            Err(RecvTimeoutError::Timeout) => {}
+            Err(RecvTimeoutError::Disconnected) => return false,
         }
+        self.show_settled_findings();
+        self.outputs.flush();
+        true
     }
 
     /// Reports what has been written, without waiting for more.

@@ -1,12 +1,14 @@
 //! Memory is reached by copying in, copying out and 64-bit atomics, never by lent slices, so
 //! that regions of every kind share one interface.
 
+mod foreign;
 mod sparse;
 
 use std::fmt;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use crate::sync::Mutex;
+pub use foreign::Foreign;
 pub use sparse::{Allowance, Sparse};
 
 use crate::rules::Violation;

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use parking_lot::Mutex;
+use crate::sync::Mutex;
 use rustc_hash::FxHashMap;
 
 use super::{Atomic, Memory};
@@ -122,7 +122,7 @@ impl Drop for Sparse {
     fn drop(&mut self) {
         self.allowance
             .used
-            .fetch_sub((self.pages.get_mut().len() * PAGE) as u64, Relaxed);
+            .fetch_sub((self.pages.lock().len() * PAGE) as u64, Relaxed);
     }
 }
 

@@ -6,7 +6,7 @@ use crate::wire::Credits;
 ///
 /// A ConnectX may advertise none for a whole connection. So a probe that is taken, and answered
 /// with no credits again, ends the waiting until the peer sends an RNR NAK.
-#[derive(Debug, Default)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct CreditGate {
     /// How many of the requests posted so far take a receive.
     posted: u64,

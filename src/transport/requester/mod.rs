@@ -83,6 +83,21 @@ impl Requester {
         Ok(())
     }
 
+    /// Posts all of them, or none.
+    pub fn post_all(
+        &mut self,
+        qp: &Core,
+        mut requests: impl Iterator<Item = SendRequest>,
+    ) -> Result<(), VerbError> {
+        let (len, assigned, credits) = (self.queue.len(), self.assigned, self.credits);
+        let posted = requests.try_for_each(|request| self.post(qp, request));
+        if posted.is_err() {
+            self.queue.truncate(len);
+            (self.assigned, self.credits) = (assigned, credits);
+        }
+        posted
+    }
+
     pub fn pending(&self) -> usize {
         self.queue.len()
     }
@@ -148,6 +163,7 @@ impl Requester {
                         });
                     })?;
             }
+            shared.spares.keep_send(work.request);
         }
         Ok(())
     }

@@ -112,6 +112,7 @@ impl Receives {
         completion: Completion,
     ) -> Result<(), Violation> {
         let request = self.take(context.shared).ok_or(Violation::NoReceive)?;
+        context.shared.spares.keep_segments(request.segments);
         context.shared.complete(
             context.qp.config.receive_cq,
             Completion {

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use super::Driver;
+use super::{Driver, Notice};
 use crate::connect::cm::{self, Ending, Listen, Offer, Route};
 use crate::device::management::check_unconnected;
 use crate::device::verbs::error::{Explain, Result};
@@ -149,6 +149,10 @@ impl Driver {
 
     pub(super) fn take_cm_events(&mut self, now: Duration) {
         while let Some(event) = self.management.poll_event(&mut self.engine, now) {
+            if let Some(watcher) = self.watcher {
+                watcher.notice(self, Notice::Cm(event));
+                continue;
+            }
             self.has_news = true;
             match event {
                 cm::Event::Requested(request, asked) => {

@@ -5,10 +5,12 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use crate::connect::cm::Refusal;
+use crate::device::management::destination_qpn;
 use crate::device::verbs::{Error, ErrorKind};
 use crate::diagnose::counted;
 use crate::rules::{Rule, Severity, Violation};
-use crate::wire::Qpn;
+use crate::transport::{Outcome, Verdict};
+use crate::wire::{Frame, Qpn};
 
 /// How many runs of like drops are remembered.
 const RECENT: usize = 64;
@@ -25,9 +27,44 @@ pub struct Dropped {
     pub source: IpAddr,
     pub qpn: Option<Qpn>,
     pub why: Why,
+    /// A working program draws it too: the sender was asked to try again, it is our own copy of
+    /// what we sent to a group, or it answers a process that has ended.
+    pub is_routine: bool,
 }
 
 impl Dropped {
+    /// `None` for a packet that was taken.
+    pub fn of(
+        time: Duration,
+        frame: &Frame<'_>,
+        (verdict, refusal): (Verdict, Option<Refusal>),
+    ) -> Option<Dropped> {
+        let source = frame.ip?.source;
+        let why = match (verdict.outcome, refusal) {
+            (_, Some(refusal)) if refusal.is_harmless() => {
+                tracing::debug!("from {source}: {refusal}");
+                return None;
+            }
+            (_, Some(refusal)) => Why::Message(refusal),
+            (Outcome::Dropped | Outcome::Naked, _) => Why::Packet(verdict.violation?),
+            (Outcome::Executed | Outcome::Duplicate, _) => return None,
+        };
+        Some(Dropped {
+            time,
+            source,
+            qpn: destination_qpn(frame.roce()?.transport()),
+            why,
+            is_routine: (verdict.outcome == Outcome::Naked && !verdict.fatal)
+                || matches!(
+                    refusal,
+                    Some(Refusal::UnknownConnection {
+                        message: "DREP",
+                        ..
+                    })
+                ),
+        })
+    }
+
     fn rule(&self) -> Rule {
         match self.why {
             Why::Packet(violation) => violation.rule(),
@@ -61,19 +98,38 @@ pub struct Drops {
     latest: BTreeMap<Rule, Dropped>,
     /// The last of each run, with the run's length.
     recent: VecDeque<(Dropped, u64)>,
+    /// The newest queue pairs to be destroyed, whose packets may still be on their way.
+    destroyed: VecDeque<Qpn>,
 }
 
 impl Drops {
+    pub fn note_destroyed(&mut self, qpn: Qpn) {
+        const REMEMBERED: usize = 1024;
+        self.destroyed.truncate(REMEMBERED - 1);
+        self.destroyed.push_front(qpn);
+    }
+
     pub fn note(&mut self, dropped: Dropped) {
         let rule = dropped.rule();
-        self.latest.insert(rule, dropped);
+        let before = self.latest.insert(rule, dropped);
+        let is_repeated = matches!(dropped.why, Why::Message(_))
+            && before.is_some_and(|before| {
+                before.source == dropped.source
+                    && dropped.time - before.time < Duration::from_secs(1)
+            });
         let (_, count) = self
             .by_rule
             .entry(rule)
             .or_insert_with(|| (dropped.error(), 0));
         *count += 1;
         // A flood must not flood the log.
-        if dropped.is_fault() && count.is_power_of_two() {
+        let is_late = || dropped.qpn.is_some_and(|qpn| self.destroyed.contains(&qpn));
+        if dropped.is_fault()
+            && !dropped.is_routine
+            && !is_repeated
+            && !is_late()
+            && count.is_power_of_two()
+        {
             tracing::warn!(
                 rule = rule.id(),
                 count,

@@ -10,8 +10,10 @@ mod port;
 mod reasons;
 mod recorder;
 mod runner;
+mod watcher;
 
 use std::collections::VecDeque;
+use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
@@ -19,8 +21,9 @@ use rustc_hash::FxHashMap;
 pub use connections::Exchange;
 pub use flag::Flag;
 pub use port::{Medium, Port};
-pub use recorder::Recorder;
+pub use recorder::{Recorder, Tap};
 pub use runner::Runner;
+pub use watcher::{Notice, Watcher};
 
 use super::error::Result;
 use super::{Error, Event};
@@ -35,6 +38,8 @@ use objects::{CqRecord, QpRecord};
 const MAX_EVENTS: usize = 4096;
 /// Batches sent before the link is read again.
 const SEND_ROUNDS: usize = 4;
+/// For unmodified programs, which cannot try again themselves.
+const LISTENER_PATIENCE: Duration = Duration::from_secs(1);
 const TIDY_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Debug)]
@@ -59,6 +64,9 @@ pub struct Driver {
     tidy_at: Option<Duration>,
     /// Something has happened that a sleeping caller may be waiting for.
     has_news: bool,
+    watcher: Option<&'static dyn Watcher>,
+    /// The peers whose next hops the watcher waits for.
+    sought: Vec<IpAddr>,
 }
 
 impl Driver {
@@ -74,6 +82,8 @@ impl Driver {
             }),
             management: Management::new(cm::Config {
                 mtu,
+                id_prefix: port.slot(),
+                listener_patience: port.slot().map_or(Duration::ZERO, |_| LISTENER_PATIENCE),
                 ..cm::Config::new(fastrand::u64(..))
             }),
             port,
@@ -90,6 +100,8 @@ impl Driver {
             start: Instant::now(),
             tidy_at: None,
             has_news: false,
+            watcher: None,
+            sought: Vec::new(),
         })
     }
 
@@ -146,7 +158,10 @@ impl Driver {
                 break;
             }
         }
-        self.take_engine_events();
+        match self.watcher {
+            Some(watcher) => self.tell_watcher(watcher),
+            None => self.take_engine_events(),
+        }
     }
 
     fn note_activity(&mut self, now: Duration) {
@@ -217,6 +232,10 @@ impl Driver {
     fn take_link_events(&mut self) {
         while let Some(event) = self.port.poll_event() {
             match event {
+                LinkEvent::Down | LinkEvent::Up if let Some(watcher) = self.watcher => {
+                    let is_up = event == LinkEvent::Up;
+                    watcher.notice(self, Notice::Link { is_up });
+                }
                 LinkEvent::Down => self.raise(Event::LinkDown),
                 LinkEvent::Up => self.raise(Event::LinkUp),
                 LinkEvent::MtuChanged(_) => match self.port.path_mtu() {

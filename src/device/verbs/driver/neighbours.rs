@@ -149,6 +149,12 @@ impl Neighbours {
 }
 
 impl Neighbour {
+    /// A silent neighbour may yet answer, but waiting makes no route.
+    pub fn may_be_found(&self) -> bool {
+        self.is_searched_for()
+            && (self.problem.as_ref()).is_none_or(|problem| problem.rule().is_some())
+    }
+
     pub fn is_searched_for(&self) -> bool {
         self.search.is_some()
     }

@@ -36,7 +36,11 @@ pub(super) struct CqRecord {
 /// Queue pairs.
 impl Driver {
     pub fn create_qp(&mut self, fixed: Option<Qpn>, config: QpConfig) -> Result<Qpn> {
-        let mut random = (0..1000).map(|_| Qpn::new(fastrand::u32(0x100..Qpn::MAX)));
+        let range = match self.port.slot().map(u32::from) {
+            Some(slot) => slot << 16..(slot + 1) << 16,
+            None => 0x100..Qpn::MAX,
+        };
+        let mut random = (0..1000).map(|_| Qpn::new(fastrand::u32(range.clone())));
         let qpn = fixed.or_else(|| random.find(|qpn| !self.engine.has_qp(*qpn)));
         let qpn = qpn.ok_or_else(|| Error::new(ErrorKind::InUse, "no QPN is free"))?;
         self.engine
@@ -99,6 +103,7 @@ impl Driver {
             .groups
             .into_iter()
             .for_each(|group| self.port.leave(group));
+        self.port.note_destroyed(qpn);
         let _it_is_there_until_now = self.engine.destroy_qp(qpn);
         self.note_activity(self.now());
     }

@@ -28,6 +28,8 @@ pub enum Medium {
         vlans: Vlans,
     },
     Udp(Interface, Vec<IpAddr>),
+    /// Only this host is reached.
+    Local(Vec<IpAddr>),
     Memory {
         addresses: Vec<IpAddr>,
         peer: Mac,
@@ -55,6 +57,8 @@ pub struct Outlet {
     pub groups: FxHashMap<IpAddr, usize>,
     pub neighbours: Neighbours,
     pub drops: Drops,
+    /// Set if the link is shared: it then brings our own frames back.
+    pub slot: Option<u8>,
     now: Duration,
     /// The way of the newest packet, which the next most likely shares.
     current: Option<(IpAddr, Way)>,
@@ -78,6 +82,7 @@ impl Outlet {
             groups: FxHashMap::default(),
             neighbours: Neighbours::default(),
             drops: Drops::default(),
+            slot: None,
             now: Duration::ZERO,
             current: None,
             holding: None,
@@ -95,7 +100,9 @@ impl Outlet {
                 .map(|(ip, _)| ip)
                 .collect(),
             Medium::Own { stack, .. } => stack.addresses().to_vec(),
-            Medium::Udp(_, addresses) | Medium::Memory { addresses, .. } => addresses.clone(),
+            Medium::Udp(_, addresses)
+            | Medium::Local(addresses)
+            | Medium::Memory { addresses, .. } => addresses.clone(),
         };
     }
 
@@ -146,10 +153,21 @@ impl Outlet {
     /// Finds the way, or starts the search for it.
     fn way_to(&mut self, peer: IpAddr) -> Way {
         let (next_mac, way) = match self.medium {
-            _ if self.groups.contains_key(&peer) => (Mac::of_group(peer), Way::Both),
+            _ if self.slot.is_some() && self.addresses.contains(&peer) => (self.mac, Way::Link),
+            _ if self.slot.is_none() && self.groups.contains_key(&peer) => {
+                (Mac::of_group(peer), Way::Both)
+            }
             _ if peer.is_multicast() => (Mac::of_group(peer), Way::Link),
             _ if self.addresses.contains(&peer) => (self.mac, Way::Loop),
             Medium::Memory { peer, .. } => (peer, Way::Link),
+            Medium::Local(_) => {
+                let why = format!(
+                    "{peer} is not an address of this host, and without --iface the device reaches no other"
+                );
+                self.neighbours.touch(self.now, peer).problem =
+                    Some(Error::new(ErrorKind::Unreachable, why));
+                return Way::Hold;
+            }
             Medium::Udp(..) => {
                 // The kernel finds the way. We only look in order to name a silent neighbour.
                 if !peer.is_loopback() {
@@ -170,6 +188,11 @@ impl Outlet {
 
     pub fn prepare(&mut self, now: Duration, peer: IpAddr) {
         self.begin(now);
+        // The route may have been mended since.
+        self.neighbours
+            .touch(now, peer)
+            .problem
+            .take_if(|problem| problem.rule().is_none());
         self.way_to(peer);
     }
 
@@ -220,7 +243,7 @@ impl Outlet {
                     && self.framer.hop(peer).is_none();
                 (peer, may_be_routed.then(|| interface.clone()))
             }
-            Medium::Memory { .. } => (peer, None),
+            Medium::Memory { .. } | Medium::Local(_) => (peer, None),
         };
         due.into_iter().map(begin).collect()
     }

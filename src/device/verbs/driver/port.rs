@@ -4,20 +4,19 @@ use std::net::IpAddr;
 use std::os::fd::OwnedFd;
 use std::time::{Duration, SystemTime};
 
-use super::Recorder;
-use super::drops::{Dropped, Drops, Why};
+use super::Tap;
+use super::drops::{Dropped, Drops};
 pub use super::outlet::Medium;
 use super::outlet::Outlet;
 use crate::connect::cm::Refusal;
 use crate::device::framer::{self, Hop};
-use crate::device::management::destination_qpn;
 use crate::device::verbs::error::{Explain, Result};
 use crate::device::verbs::{Error, ErrorKind};
 use crate::link::{Batch, Interface, Link, LinkEvent, NextHop, Problem, Received};
 use crate::rules::Violation;
 use crate::rules::framing::Arrival;
 use crate::transport::{Outbox, Outcome, Path, Verdict};
-use crate::wire::{Content, Frame, Mtu, Roce, Start};
+use crate::wire::{Content, Frame, Mtu, Qpn, Roce, Start};
 
 /// Frames taken in one turn.
 const BUDGET: usize = 128;
@@ -48,7 +47,7 @@ pub struct Port {
 struct Inlet {
     outlet: Outlet,
     udp_port: u16,
-    recorder: Option<Recorder>,
+    recorder: Option<Box<dyn Tap>>,
     received: u64,
     /// When we last had no room for a frame.
     overflowed: Option<Duration>,
@@ -79,12 +78,24 @@ impl Port {
         }
     }
 
-    pub fn record_to(&mut self, recorder: Recorder) {
+    /// For a link that other processes use too, and that brings our own frames back.
+    pub fn share_as(&mut self, slot: u8) {
+        self.inlet.outlet.slot = Some(slot);
+    }
+
+    pub fn slot(&self) -> Option<u8> {
+        self.inlet.outlet.slot
+    }
+
+    pub fn record_to(&mut self, recorder: Box<dyn Tap>) {
         self.inlet.recorder = Some(recorder);
     }
 
     pub fn flush_recording(&mut self) -> Result<()> {
-        self.inlet.recorder.as_mut().map_or(Ok(()), Recorder::flush)
+        self.inlet
+            .recorder
+            .as_mut()
+            .map_or(Ok(()), |tap| tap.flush())
     }
 
     pub fn duplicate_fd(&self) -> Result<OwnedFd> {
@@ -104,6 +115,10 @@ impl Port {
 
     pub fn drops(&self) -> &Drops {
         &self.inlet.outlet.drops
+    }
+
+    pub fn note_destroyed(&mut self, qpn: Qpn) {
+        self.inlet.outlet.drops.note_destroyed(qpn);
     }
 
     pub fn counters(&self) -> [(&'static str, u64); 4] {
@@ -292,6 +307,15 @@ impl Port {
         outlet.problem_with(peer).filter(|_| is_over)
     }
 
+    /// Whether there is a way to `peer`; `None` while it is looked for.
+    pub fn reach(&self, peer: IpAddr) -> Option<Result<()>> {
+        let outlet = &self.inlet.outlet;
+        let has_hop =
+            !matches!(outlet.medium, Medium::Udp(..)) && outlet.framer.hop(peer).is_some();
+        let is_sought = (outlet.neighbours.get(peer)).is_some_and(|known| known.may_be_found());
+        (has_hop || !is_sought).then(|| outlet.problem_with(peer).map_or(Ok(()), Err))
+    }
+
     pub fn tidy(&mut self, now: Duration) {
         self.inlet.outlet.tidy(now);
         let _logged_and_kept_for_flush = self.flush_recording();
@@ -301,7 +325,10 @@ impl Port {
 /// The search for next hops.
 impl Port {
     pub fn needs_searches(&self) -> bool {
-        !matches!(self.inlet.outlet.medium, Medium::Memory { .. })
+        !matches!(
+            self.inlet.outlet.medium,
+            Medium::Memory { .. } | Medium::Local(_)
+        )
     }
 
     pub fn prepare(&mut self, now: Duration, peer: IpAddr) {
@@ -347,20 +374,25 @@ impl Inlet {
             tracing::warn!("had no room for {} arriving frames", received.lost_before);
         }
         let frame = Frame::parse(received.frame, Start::Ethernet, self.udp_port);
-        let mut dropped = None;
+        let (mut verdict, mut dropped) = (None, None);
         match frame.roce() {
             Some(roce) if self.is_for_us(now, &frame, is_looped) => {
                 self.received += 1;
-                dropped = self.take_packet(now, received, &frame, roce, handle);
+                let judged = self.take_packet(now, received, &frame, roce, handle);
+                verdict = judged.map(|(verdict, _)| verdict);
+                dropped = judged.and_then(|judged| Dropped::of(now, &frame, judged));
             }
             None if self.take_other(now, received, &frame) => {}
             _ => return,
         }
+        if let Some((dropped, ip)) = dropped.as_mut().zip(frame.ip) {
+            dropped.is_routine |=
+                ip.destination.is_multicast() && self.outlet.addresses.contains(&ip.source);
+        }
         // A frame to a group is recorded as it leaves.
         let is_copy = is_looped && frame.ip.is_some_and(|ip| ip.destination.is_multicast());
         if let Some(recorder) = self.recorder.as_mut().filter(|_| !is_copy) {
-            let comment = dropped.map(|dropped| dropped.error().to_string());
-            recorder.received(received, comment.as_deref());
+            recorder.received(received, verdict, &|| Some(dropped?.error().to_string()));
         }
         dropped
             .into_iter()
@@ -375,7 +407,8 @@ impl Inlet {
         };
         if ip.destination.is_multicast() {
             // The kernel's copy of our own send would be the second.
-            let is_echo = !is_looped && outlet.addresses.contains(&ip.source);
+            let is_echo =
+                !is_looped && outlet.slot.is_none() && outlet.addresses.contains(&ip.source);
             return outlet.groups.contains_key(&ip.destination) && !is_echo;
         }
         let is_known = outlet.addresses.contains(&ip.destination);
@@ -393,7 +426,7 @@ impl Inlet {
         frame: &Frame<'_>,
         roce: &Roce<'_>,
         handle: &mut impl Handler,
-    ) -> Option<Dropped> {
+    ) -> Option<(Verdict, Option<Refusal>)> {
         let (ip, ethernet) = frame.ip.zip(frame.ethernet)?;
         let arrival = Arrival {
             own_mac: Some(self.outlet.mac),
@@ -414,21 +447,7 @@ impl Inlet {
         {
             self.outlet.learn(now, ip.source, Hop::back(&ethernet));
         }
-        let why = match (verdict.outcome, refusal) {
-            (_, Some(refusal)) if refusal.is_harmless() => {
-                tracing::debug!("from {}: {refusal}", ip.source);
-                return None;
-            }
-            (_, Some(refusal)) => Why::Message(refusal),
-            (Outcome::Dropped | Outcome::Naked, _) => Why::Packet(verdict.violation?),
-            (Outcome::Executed | Outcome::Duplicate, _) => return None,
-        };
-        Some(Dropped {
-            time: now,
-            source: ip.source,
-            qpn: destination_qpn(roce.transport()),
-            why,
-        })
+        Some((verdict, refusal))
     }
 
     /// ARP, neighbour discovery and ping, for an address of our own. Says whether it was for us.

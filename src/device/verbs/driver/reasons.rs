@@ -4,6 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::Driver;
+use crate::connect::cm::Ending;
 use crate::device::verbs::{Error, ErrorKind};
 use crate::rules::{Status, Violation};
 use crate::transport::Completion;
@@ -22,7 +23,7 @@ impl Driver {
         dropped.or_else(|| self.port.obstacle(peer, since))
     }
 
-    pub(super) fn why_failed(&self, completion: &Completion) -> Option<Error> {
+    pub fn why_failed(&self, completion: &Completion) -> Option<Error> {
         let Completion {
             id,
             qpn,
@@ -50,6 +51,13 @@ impl Driver {
         )))
     }
 
+    /// Why an exchange with `peer` that began then has ended.
+    pub fn why_exchange_ended(&self, ending: &Ending, peer: IpAddr, since: Duration) -> Error {
+        let is_unanswered = matches!(ending, Ending::Unanswered { .. });
+        let cause = is_unanswered.then(|| self.why_silent(Some(peer), None, since));
+        Error::of_ending(ending).because(cause.flatten())
+    }
+
     pub fn why_qp_failed(&self, qpn: Qpn) -> Option<Error> {
         let fault = self.qp_status(qpn).fault;
         (fault.map(|fault| self.explain(qpn, fault))).or_else(|| self.why_ended(qpn))
@@ -59,7 +67,7 @@ impl Driver {
         self.check_open(self.connection_of(qpn).ok()?).err()
     }
 
-    fn explain(&self, qpn: Qpn, violation: Violation) -> Error {
+    pub fn explain(&self, qpn: Qpn, violation: Violation) -> Error {
         let cause = || {
             let peer = self.engine.query_qp(qpn)?.attributes.address.peer;
             self.why_silent(Some(peer), Some(qpn), self.qps.get(&qpn)?.since)

@@ -8,7 +8,23 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use crate::capture::{Direction, Record, Writer};
 use crate::device::verbs::error::{Error, Result};
 use crate::link::Received;
+use crate::transport::Verdict;
 use crate::wire::Start;
+
+/// Sees every frame of a device.
+pub trait Tap: Send + std::fmt::Debug {
+    /// A RoCE packet has a verdict, and `why` words it if the packet was refused.
+    fn received(
+        &mut self,
+        received: &Received<'_>,
+        verdict: Option<Verdict>,
+        why: &dyn Fn() -> Option<String>,
+    );
+
+    fn sent(&mut self, time: SystemTime, frame: &[u8]);
+
+    fn flush(&mut self) -> Result<()>;
+}
 
 #[derive(Debug)]
 pub struct Recorder {
@@ -30,21 +46,28 @@ impl Recorder {
             writer: Ok(writer.map_err(|cause| failure(path, cause))?),
         })
     }
+}
 
-    pub fn received(&mut self, received: &Received<'_>, comment: Option<&str>) {
+impl Tap for Recorder {
+    fn received(
+        &mut self,
+        received: &Received<'_>,
+        _: Option<Verdict>,
+        why: &dyn Fn() -> Option<String>,
+    ) {
         self.write(
             received.time,
             Record {
                 direction: Some(Direction::Inbound),
                 original_len: received.cut_from.unwrap_or(received.frame.len()),
                 dropped_before: received.lost_before,
-                comment,
+                comment: why().as_deref(),
                 ..Record::new(Start::Ethernet, received.frame)
             },
         );
     }
 
-    pub fn sent(&mut self, time: SystemTime, frame: &[u8]) {
+    fn sent(&mut self, time: SystemTime, frame: &[u8]) {
         self.write(
             time,
             Record {
@@ -54,11 +77,13 @@ impl Recorder {
         );
     }
 
-    pub fn flush(&mut self) -> Result<()> {
+    fn flush(&mut self) -> Result<()> {
         self.attempt(Writer::flush);
         self.writer.as_ref().map(drop).map_err(Error::clone)
     }
+}
 
+impl Recorder {
     fn write(&mut self, time: SystemTime, record: Record<'_>) {
         let time = time.duration_since(UNIX_EPOCH).ok();
         self.attempt(|writer| writer.write(&Record { time, ..record }));

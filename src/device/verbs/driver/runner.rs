@@ -2,17 +2,17 @@
 
 use std::fmt;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Condvar};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::{Driver, Flag};
 use crate::device::verbs::error::{Error, Result};
 use crate::link;
+use crate::sync::{Mutex, MutexGuard, unpoisoned};
 
 /// How long after a caller's last poll the thread takes over, give or take as much again.
 const NAP: Duration = Duration::from_millis(1);
@@ -25,6 +25,8 @@ struct Locked {
     /// When the thread will wake unprompted. Zero if it is awake or has been told to.
     sleeps_until: Duration,
     is_stopping: bool,
+    /// How many callers wait for news. Telling nobody would still cost a system call.
+    sleepers: usize,
 }
 
 struct Shared {
@@ -36,6 +38,8 @@ struct Shared {
     polled: AtomicBool,
     /// The thread is leaving the link to such a caller.
     napping: AtomicBool,
+    /// How many callers wait for the lock, which the thread would otherwise take back at once.
+    entering: AtomicUsize,
 }
 
 /// The device stops when this is dropped.
@@ -53,12 +57,14 @@ impl Runner {
                     driver,
                     sleeps_until: Duration::ZERO,
                     is_stopping: false,
+                    sleepers: 0,
                 }),
                 news: Condvar::new(),
                 searches: Condvar::new(),
                 wake: Flag::new()?,
                 polled: AtomicBool::new(false),
                 napping: AtomicBool::new(false),
+                entering: AtomicUsize::new(0),
             }),
             threads: Vec::new(),
         };
@@ -82,7 +88,7 @@ impl Runner {
     /// Runs `call` under the lock, and then sends what it has made due. No handle may be dropped
     /// in `call`, since that takes the lock.
     pub fn with<T>(&self, call: impl FnOnce(&mut Driver) -> T) -> T {
-        let mut locked = self.shared.locked.lock();
+        let mut locked = self.shared.enter();
         let result = call(&mut locked.driver);
         locked.driver.transmit();
         self.shared.signal(&mut locked);
@@ -92,14 +98,41 @@ impl Runner {
     /// Gives the data path a turn before `call`, which must make nothing due. If the caller
     /// `will_spin`, the thread keeps out of its way.
     pub fn drive<T>(&self, will_spin: bool, call: impl FnOnce(&mut Driver) -> T) -> T {
+        self.drive_if(|_| true, will_spin, call)
+    }
+
+    pub fn drive_if<T>(
+        &self,
+        is_needed: impl FnOnce(&Driver) -> bool,
+        will_spin: bool,
+        call: impl FnOnce(&mut Driver) -> T,
+    ) -> T {
         if will_spin {
             self.shared.polled.store(true, SeqCst);
         }
-        let mut locked = self.shared.locked.lock();
-        locked.driver.pump();
+        let mut locked = self.shared.enter();
+        if is_needed(&locked.driver) {
+            locked.driver.pump();
+        }
         let result = call(&mut locked.driver);
         self.shared.signal(&mut locked);
         result
+    }
+
+    pub fn is_free(&self, patience: Duration) -> bool {
+        let start = Instant::now();
+        while self.shared.locked.try_lock().is_none() && start.elapsed() < patience {
+            thread::yield_now();
+        }
+        start.elapsed() < patience
+    }
+
+    /// Ends the thread's nap, since the caller that polled is about to sleep.
+    pub fn hand_over(&self) {
+        self.shared.polled.store(false, SeqCst);
+        if self.shared.napping.load(SeqCst) {
+            self.shared.wake.set(true);
+        }
     }
 
     /// Sleeps until `look` finds something. It looks again whenever there is news.
@@ -109,7 +142,7 @@ impl Runner {
         mut look: impl FnMut(&mut Driver) -> Option<T>,
     ) -> Option<T> {
         let (shared, deadline) = (&self.shared, Instant::now().checked_add(timeout));
-        let mut locked = shared.locked.lock();
+        let mut locked = shared.enter();
         locked.driver.pump();
         shared.signal(&mut locked);
         loop {
@@ -117,14 +150,13 @@ impl Runner {
             if found.is_some() || deadline.is_some_and(|deadline| Instant::now() >= deadline) {
                 return found;
             }
-            shared.polled.store(false, SeqCst);
-            if shared.napping.load(SeqCst) {
-                shared.wake.set(true);
-            }
-            match deadline {
-                Some(deadline) => drop(shared.news.wait_until(&mut locked, deadline)),
-                None => shared.news.wait(&mut locked),
-            }
+            self.hand_over();
+            let left = deadline.map_or(Duration::MAX, |deadline| {
+                deadline.saturating_duration_since(Instant::now())
+            });
+            locked.sleepers += 1;
+            locked = unpoisoned(shared.news.wait_timeout(locked, left)).0;
+            locked.sleepers -= 1;
         }
     }
 
@@ -151,7 +183,7 @@ impl Drop for Runner {
         if let Err(error) = self.flush(LINGER) {
             tracing::warn!("closing the device: {error}");
         }
-        self.shared.locked.lock().is_stopping = true;
+        self.shared.enter().is_stopping = true;
         self.shared.wake.set(true);
         self.shared.searches.notify_all();
         for thread in self.threads.drain(..) {
@@ -167,9 +199,26 @@ impl fmt::Debug for Runner {
 }
 
 impl Shared {
+    /// Takes the lock for a caller.
+    fn enter(&self) -> MutexGuard<'_, Locked> {
+        self.locked.try_lock().unwrap_or_else(|| {
+            self.entering.fetch_add(1, SeqCst);
+            let locked = self.locked.lock();
+            self.entering.fetch_sub(1, SeqCst);
+            locked
+        })
+    }
+
+    fn let_callers_in(&self) {
+        const MOST_YIELDS: usize = 256;
+        for _ in (0..MOST_YIELDS).take_while(|_| self.entering.load(SeqCst) > 0) {
+            thread::yield_now();
+        }
+    }
+
     /// Wakes whoever now has something to do.
     fn signal(&self, locked: &mut Locked) {
-        if std::mem::take(&mut locked.driver.has_news) {
+        if std::mem::take(&mut locked.driver.has_news) && locked.sleepers > 0 {
             self.news.notify_all();
         }
         if locked.driver.port.take_new_searches() {
@@ -212,7 +261,8 @@ impl Shared {
                 Some(pause.unwrap_or(LINGER).min(LINGER))
             };
             locked.sleeps_until = wake.unwrap_or(Duration::MAX);
-            MutexGuard::unlock_fair(locked);
+            drop(locked);
+            self.let_callers_in();
             link_was_readable = self.sleep(watched, pause);
         }
     }
@@ -239,21 +289,20 @@ impl Shared {
             self.signal(&mut locked);
             let patience = SEARCH_PATIENCE / due.len().max(1) as u32;
             for (peer, through) in due {
-                let ask = || through.map(|interface| link::next_hop(&interface, peer, patience));
-                let answer = MutexGuard::unlocked(&mut locked, ask);
+                drop(locked);
+                let answer = through.map(|interface| link::next_hop(&interface, peer, patience));
+                locked = self.enter();
                 let driver = &mut locked.driver;
                 driver.port.end_search(driver.now(), peer, answer);
                 driver.has_news = true;
                 driver.transmit();
                 self.signal(&mut locked);
             }
-            match locked.driver.port.next_search() {
-                _ if locked.is_stopping => {}
-                Some(at) => {
-                    let pause = at.saturating_sub(locked.driver.now());
-                    self.searches.wait_for(&mut locked, pause);
-                }
-                None => self.searches.wait(&mut locked),
+            let now = locked.driver.now();
+            let pause = (locked.driver.port.next_search())
+                .map_or(Duration::MAX, |at| at.saturating_sub(now));
+            if !locked.is_stopping {
+                locked = unpoisoned(self.searches.wait_timeout(locked, pause)).0;
             }
         }
     }

@@ -1,6 +1,6 @@
 //! Memory that records every store, so that one made twice or out of turn shows.
 
-use parking_lot::Mutex;
+use crate::sync::Mutex;
 
 use crate::rules::Violation;
 use crate::transport::memory::{Atomic, Dense, Memory};

@@ -1,0 +1,147 @@
+//! `softroce run`.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, io};
+
+use super::exit::{Exit, Failure, Outcome};
+use super::faults::FaultArgs;
+use crate::launch::Launch;
+use crate::link::Interface;
+
+const LIBRARY: &str = "libsoftroce_verbs.so";
+/// Links to the one library: a copy would be initialised twice.
+const NAMES: [&str; 2] = ["libibverbs.so.1", "librdmacm.so.1"];
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// The Ethernet interface whose addresses the device has [default: it reaches only this host]
+    #[arg(short, long, value_name = "IF")]
+    iface: Option<String>,
+
+    /// Send by segmentation offload: faster, but with a UDP checksum, which is untested on a ConnectX
+    #[arg(long, requires = "iface")]
+    offload: bool,
+
+    /// Write one JSON event a line. Further processes write to FILE.PID
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+
+    /// Record both directions as pcapng, with each verdict as its packet's comment
+    #[arg(long, value_name = "FILE")]
+    pcap: Option<PathBuf>,
+
+    /// Do not explain failures on standard error
+    #[arg(short, long)]
+    quiet: bool,
+
+    /// The program and its arguments
+    #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
+    command: Vec<OsString>,
+
+    #[command(flatten)]
+    faults: FaultArgs,
+}
+
+/// The program takes this process's place, so signals and the exit status need no passing on.
+pub fn run(args: Args) -> Outcome {
+    let bench = args.faults.spec();
+    if let Some(fault) = bench.faults.iter().find(|fault| fault.needs_responder()) {
+        return Err(format!("--fault {fault}: only softroce-responder can inject that").into());
+    }
+    if args.json.is_some() && args.json == args.pcap {
+        return Err("--json and --pcap name the same file".into());
+    }
+    if let Some(name) = &args.iface {
+        Interface::find(name).map_err(Failure::with_fix)?;
+    }
+    let mut paths = library_folder()?.into_os_string();
+    if let Some(others) = env::var_os("LD_LIBRARY_PATH").filter(|others| !others.is_empty()) {
+        paths.extend([":".into(), others]);
+    }
+    let launch = Launch {
+        interface: args.iface,
+        quiet: args.quiet,
+        offload: args.offload,
+        json: args.json.map(|path| emptied("--json", &path)).transpose()?,
+        pcap: args.pcap.map(|path| emptied("--pcap", &path)).transpose()?,
+        faults: bench.faults,
+        seed: bench.seed,
+    };
+    let mut command = Command::new(&args.command[0]);
+    command
+        .args(&args.command[1..])
+        .env("LD_LIBRARY_PATH", paths);
+    let error = command.envs(launch.variables()).exec();
+    anstream::eprintln!("error: cannot run {}: {error}", args.command[0].display());
+    Ok(match error.kind() {
+        io::ErrorKind::NotFound => Exit::NoSuchProgram,
+        _ => Exit::CannotExecute,
+    })
+}
+
+/// Its whole path, since the program may change its directory.
+fn emptied(option: &str, path: &Path) -> Result<PathBuf, Failure> {
+    if path == Path::new("-") {
+        return Err(format!("{option} needs a file: standard output is the program's").into());
+    }
+    let whole = File::create(path).and_then(|_| std::path::absolute(path));
+    Ok(whole.map_err(|error| format!("{option} {}: {error}", path.display()))?)
+}
+
+/// A folder in which the loader finds our library under both names.
+fn library_folder() -> Result<PathBuf, Failure> {
+    let program = env::current_exe()?;
+    let beside = program.parent().unwrap_or(Path::new("/"));
+    let places = [beside.to_owned(), beside.join("../lib/softroce")];
+    let library = (places.iter()).find_map(|place| place.join(LIBRARY).canonicalize().ok());
+    let library = library.ok_or_else(|| {
+        format!(
+            "{LIBRARY} is neither in {} nor in {}; build it in the source tree with \
+             'cargo build --release --package softroce-verbs', and copy it there from target/release",
+            places[0].display(),
+            places[1].display()
+        )
+    })?;
+    let has_links = |folder: &Path| {
+        (NAMES.iter()).all(|name| {
+            folder
+                .join(name)
+                .canonicalize()
+                .is_ok_and(|target| target == library)
+        })
+    };
+    let packaged = library.parent().filter(|folder| has_links(folder));
+    let folder = match packaged {
+        Some(folder) => folder.to_owned(),
+        None => link_privately(&library)
+            .map_err(|error| format!("cannot make links to {}: {error}", library.display()))?,
+    };
+    Ok(folder)
+}
+
+/// Whoever can write to the folder can run code in the program, so it must be the user's alone.
+fn link_privately(library: &Path) -> io::Result<PathBuf> {
+    let user = rustix::process::geteuid().as_raw();
+    let hash = crc32fast::hash(library.as_os_str().as_encoded_bytes());
+    let folder = env::temp_dir().join(format!("softroce-{user}-{hash:08x}"));
+    let unless_there = |outcome: io::Result<()>| match outcome {
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        other => other,
+    };
+    unless_there(fs::DirBuilder::new().mode(0o755).create(&folder))?;
+    let about = fs::symlink_metadata(&folder)?;
+    if !about.is_dir() || about.uid() != user || about.mode() & 0o022 != 0 {
+        let why = format!(
+            "{} is not this user's alone; remove it, or set TMPDIR",
+            folder.display()
+        );
+        return Err(io::Error::other(why));
+    }
+    (NAMES.iter()).try_for_each(|name| unless_there(symlink(library, folder.join(name))))?;
+    Ok(folder)
+}

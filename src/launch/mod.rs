@@ -1,0 +1,144 @@
+//! The device of a program that `softroce run` has started. Its options travel in the environment.
+
+mod reports;
+
+use std::env;
+use std::ffi::OsString;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use crate::connect::spec::FaultSpec;
+use crate::device::faults::{FaultyLink, Injector, Witness};
+use crate::device::verbs::raw::RawDevice;
+use crate::device::verbs::shared::Sharing;
+use crate::link::Share;
+use crate::wire::ROCE_PORT;
+use reports::Reports;
+
+const INTERFACE: &str = "SOFTROCE_IFACE";
+const QUIET: &str = "SOFTROCE_QUIET";
+const OFFLOAD: &str = "SOFTROCE_OFFLOAD";
+const JSON: &str = "SOFTROCE_JSON";
+const PCAP: &str = "SOFTROCE_PCAP";
+const FAULTS: &str = "SOFTROCE_FAULTS";
+const SEED: &str = "SOFTROCE_SEED";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Launch {
+    /// Without one, the device reaches only this host.
+    pub interface: Option<String>,
+    pub quiet: bool,
+    pub(crate) offload: bool,
+    pub(crate) json: Option<PathBuf>,
+    pub(crate) pcap: Option<PathBuf>,
+    pub(crate) faults: Vec<FaultSpec>,
+    pub(crate) seed: Option<u64>,
+}
+
+/// It is never dropped: a forked child has none of its threads.
+#[derive(Debug)]
+pub struct Launched {
+    pub device: RawDevice,
+    pub share: Arc<Share>,
+    reports: Option<Reports>,
+}
+
+impl Launch {
+    pub fn from_environment() -> Result<Launch, String> {
+        Launch::read(|name| env::var_os(name))
+    }
+
+    fn read(variable: impl Fn(&str) -> Option<OsString>) -> Result<Launch, String> {
+        let value = |name| variable(name).filter(|value| !value.is_empty());
+        let text = |name| value(name).map(|value| value.to_string_lossy().into_owned());
+        let is_on = |name| value(name).is_some_and(|value| value != "0");
+        let faults = text(FAULTS).unwrap_or_default();
+        let faults: Result<_, _> = faults.split_terminator(';').map(str::parse).collect();
+        let seed = text(SEED).map(|seed| seed.parse()).transpose();
+        Ok(Launch {
+            interface: text(INTERFACE),
+            quiet: is_on(QUIET),
+            offload: is_on(OFFLOAD),
+            json: value(JSON).map(PathBuf::from),
+            pcap: value(PCAP).map(PathBuf::from),
+            faults: faults.map_err(|why| format!("{FAULTS}: {why}"))?,
+            seed: seed.map_err(|why| format!("{SEED}: {why}"))?,
+        })
+    }
+
+    /// Those that are set.
+    pub(crate) fn variables(&self) -> impl Iterator<Item = (&'static str, OsString)> {
+        let faults = String::from_iter(self.faults.iter().map(|fault| format!("{fault};")));
+        let all = [
+            (INTERFACE, self.interface.clone().map(OsString::from)),
+            (QUIET, self.quiet.then(|| "1".into())),
+            (OFFLOAD, self.offload.then(|| "1".into())),
+            (JSON, self.json.clone().map(OsString::from)),
+            (PCAP, self.pcap.clone().map(OsString::from)),
+            (FAULTS, (!faults.is_empty()).then(|| faults.into())),
+            (SEED, self.seed.map(|seed| seed.to_string().into())),
+        ];
+        all.into_iter()
+            .filter_map(|(name, value)| Some((name, value?)))
+    }
+
+    pub fn open(&self) -> Result<Launched, String> {
+        if !self.quiet {
+            crate::report::log::to_stderr();
+        }
+        let reports = Reports::open(self.json.as_deref(), self.pcap.as_deref())?;
+        let spectator = reports.as_ref().map(Reports::spectator);
+        let mut sharing = Sharing::open(self.interface.as_deref(), self.offload, spectator)
+            .map_err(|error| error.to_string())?;
+        if !self.faults.is_empty() {
+            let injector = Injector::new(&self.faults, self.seed.unwrap_or(0), ROCE_PORT);
+            let witness: Witness = reports
+                .as_ref()
+                .map_or(Box::new(|_, _, _| ()), Reports::witness);
+            let link = FaultyLink::new(sharing.link, injector, witness);
+            sharing.link =
+                Box::new(link.map_err(|error| format!("cannot inject faults: {error}"))?);
+        }
+        let share = Arc::clone(&sharing.share);
+        let device = sharing.start(reports.as_ref().map(Reports::tap));
+        Ok(Launched {
+            device: RawDevice::new(device.map_err(|error| error.to_string())?),
+            share,
+            reports,
+        })
+    }
+}
+
+impl Launched {
+    /// Completes the reports, since the program is ending.
+    pub fn finish(&self) {
+        if let Some(reports) = &self.reports {
+            reports.finish(self.device.with(|driver| *driver.engine.counters()));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_option_survives_the_environment() {
+        let launch = Launch {
+            interface: Some("eth0".into()),
+            quiet: true,
+            offload: true,
+            json: Some("a b.jsonl".into()),
+            pcap: Some("c.pcapng".into()),
+            faults: ["drop,nth=5", "delay,by=2ms,rate=1%"]
+                .map(|text| text.parse().unwrap())
+                .into(),
+            seed: Some(7),
+        };
+        for launch in [launch, Launch::default()] {
+            let variable =
+                |wanted: &str| Some(launch.variables().find(|(name, _)| *name == wanted)?.1);
+            assert_eq!(Launch::read(variable), Ok(launch.clone()));
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! One process's part of an interface: a slot, and its CM ports.
+//!
+//! Each is the name of an abstract Unix socket, which needs no daemon and vanishes with its owner.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use crate::sync::Mutex;
+use rustc_hash::FxHashSet;
+use rustix::io::Errno;
+use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
+
+use crate::link::Problem;
+use crate::wire::cm::ServiceId;
+
+/// The top byte of a process's QPNs and comm IDs. With 0, queue pair 1 would have an owner.
+pub const SLOTS: std::ops::RangeInclusive<u8> = 1..=63;
+
+#[derive(Debug)]
+pub struct Share {
+    /// What is shared: an interface, or nothing for the local device.
+    place: String,
+    slot: u8,
+    pub(super) inbox: OwnedFd,
+    ports: Mutex<FxHashSet<ServiceId>>,
+}
+
+/// A CM port, held until it is dropped.
+#[derive(Debug)]
+pub struct Claim {
+    share: Arc<Share>,
+    service: ServiceId,
+    _name: OwnedFd,
+}
+
+pub(super) fn datagram_socket() -> io::Result<OwnedFd> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    Ok(net::socket_with(
+        AddressFamily::UNIX,
+        SocketType::DGRAM,
+        flags,
+        None,
+    )?)
+}
+
+/// The 1 stands for what passes between the sockets.
+fn name(place: &str, what: std::fmt::Arguments<'_>) -> io::Result<SocketAddrUnix> {
+    let name = format!("softroce/1/{place}/{what}");
+    Ok(SocketAddrUnix::new_abstract_name(name.as_bytes())?)
+}
+
+/// `None` if another socket has the name.
+fn take(name: &SocketAddrUnix) -> io::Result<Option<OwnedFd>> {
+    let socket = datagram_socket()?;
+    match net::bind(&socket, name) {
+        Ok(()) => Ok(Some(socket)),
+        Err(Errno::ADDRINUSE) => Ok(None),
+        Err(error) => Err(error.into()),
+    }
+}
+
+impl Share {
+    pub fn take(interface: Option<&str>) -> Result<Arc<Share>, Problem> {
+        let place = interface.unwrap_or_default();
+        let first_free = || {
+            for slot in SLOTS {
+                if let Some(inbox) = take(&name(place, format_args!("slot/{slot}"))?)? {
+                    return Ok((slot, inbox));
+                }
+            }
+            Err(io::Error::other(format!(
+                "{} processes use it already",
+                SLOTS.len()
+            )))
+        };
+        let (slot, inbox) = first_free().map_err(Problem::system(
+            "share",
+            interface.unwrap_or("the local device"),
+        ))?;
+        Ok(Arc::new(Share {
+            place: place.to_owned(),
+            slot,
+            inbox,
+            ports: Mutex::default(),
+        }))
+    }
+
+    pub fn slot(&self) -> u8 {
+        self.slot
+    }
+
+    /// `None` if this process or another has the port.
+    pub fn claim(self: &Arc<Share>, service: ServiceId) -> io::Result<Option<Claim>> {
+        Ok(take(&self.port_name(service)?)?.map(|name| {
+            self.ports.lock().insert(service);
+            Claim {
+                share: Arc::clone(self),
+                service,
+                _name: name,
+            }
+        }))
+    }
+
+    pub(super) fn holds(&self, service: ServiceId) -> bool {
+        self.ports.lock().contains(&service)
+    }
+
+    pub(super) fn is_claimed(&self, service: ServiceId) -> bool {
+        let knock = || io::Result::Ok(net::connect(datagram_socket()?, &self.port_name(service)?)?);
+        knock().is_ok()
+    }
+
+    /// A socket to the process in that slot, if there is one.
+    pub(super) fn reach(&self, slot: u8) -> Option<OwnedFd> {
+        let socket = datagram_socket().ok()?;
+        net::connect(
+            &socket,
+            &name(&self.place, format_args!("slot/{slot}")).ok()?,
+        )
+        .ok()?;
+        Some(socket)
+    }
+
+    fn port_name(&self, service: ServiceId) -> io::Result<SocketAddrUnix> {
+        name(&self.place, format_args!("port/{:x}", service.0))
+    }
+}
+
+impl Claim {
+    pub fn service(&self) -> ServiceId {
+        self.service
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.share.ports.lock().remove(&self.service);
+    }
+}
