@@ -1,0 +1,21 @@
+//! A replacement for libibverbs and librdmacm: a C boundary over softroce's device.
+//!
+//! Each function is exported under its own name (see `symbols.txt`), and has the contract of its
+//! manual page. That contract is why the program's pointers are valid: they arrive as references
+//! and [`Ref`](object::Ref)s. Locks are taken in this order: the device's, an ID's, the
+//! registry, and those of other objects.
+#![allow(unsafe_code)]
+// The test build exports nothing.
+#![cfg_attr(test, allow(dead_code, unused_imports))]
+
+mod abi;
+mod adapter;
+mod cm;
+mod failure;
+mod lacking;
+mod object;
+mod queue;
+mod verbs;
+
+#[cfg(not(test))]
+include!(concat!(env!("OUT_DIR"), "/exports.rs"));

@@ -1,0 +1,125 @@
+//! What the program holds pointers to.
+
+use std::ops::Deref;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use crate::failure::{Result, refuse};
+
+/// A pointer to something that lives until the program destroys it.
+#[repr(transparent)]
+pub struct Ref<T>(NonNull<T>);
+
+// SAFETY: verbs objects may be used from any thread. What changes in them is behind a lock, or is a
+// C field that the manual pages leave to one call at a time.
+unsafe impl<T> Send for Ref<T> {}
+// SAFETY: as above.
+unsafe impl<T> Sync for Ref<T> {}
+
+impl<T> Ref<T> {
+    pub fn new(value: T) -> Ref<T> {
+        Ref(NonNull::from(Box::leak(Box::new(value))))
+    }
+
+    pub fn address(self) -> usize {
+        self.0.as_ptr().expose_provenance()
+    }
+
+    /// # Safety
+    ///
+    /// A `U` must lie so many bytes from here, in the same allocation.
+    pub unsafe fn moved<U>(self, bytes: isize) -> Ref<U> {
+        // SAFETY: the caller's.
+        Ref(unsafe { self.0.byte_offset(bytes) }.cast())
+    }
+
+    /// Ends an object that came from [`Ref::new`]. Only the call that destroys it for the program
+    /// does so, after taking it out of the registry and the event queues.
+    pub fn free(self) {
+        // SAFETY: after that call, no pointer to it may be used.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+    }
+}
+
+impl<T> Deref for Ref<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        // SAFETY: it lives until `free`.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+impl<T> Clone for Ref<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Ref<T> {}
+
+impl<T> PartialEq for Ref<T> {
+    fn eq(&self, other: &Self) -> bool {
+        self.0 == other.0
+    }
+}
+
+/// Counts what depends on an object: each dependant keeps a clone.
+#[derive(Clone, Default)]
+pub struct Users(Arc<()>);
+
+impl Users {
+    pub fn check_none(&self, kinds: &str) -> Result<()> {
+        match Arc::strong_count(&self.0) - 1 {
+            0 => Ok(()),
+            count => refuse(
+                libc::EBUSY,
+                format!("it is still used by {count} {kinds}; destroy those first"),
+            ),
+        }
+    }
+}
+
+/// The program's array, which may be null if it is empty.
+///
+/// # Safety
+///
+/// `start` must lead to `len` values that outlive the result.
+pub unsafe fn slice<'a, T>(start: *const T, len: usize) -> &'a [T] {
+    match start.is_null() {
+        true => &[],
+        // SAFETY: the caller's.
+        false => unsafe { std::slice::from_raw_parts(start, len) },
+    }
+}
+
+/// A C string in an array.
+pub fn text<const N: usize>(text: &str) -> [u8; N] {
+    let mut array = [0; N];
+    array
+        .iter_mut()
+        .take(N - 1)
+        .zip(text.bytes())
+        .for_each(|(place, byte)| *place = byte);
+    array
+}
+
+/// A lock that one call takes and another gives back.
+pub struct Turn(AtomicBool);
+
+impl Turn {
+    pub const fn new() -> Turn {
+        Turn(AtomicBool::new(false))
+    }
+
+    pub fn take(&self) {
+        while self.0.swap(true, Ordering::Acquire) {
+            std::thread::yield_now();
+        }
+    }
+
+    pub fn give_back(&self) {
+        self.0.store(false, Ordering::Release);
+    }
+}
