@@ -25,6 +25,9 @@ pub fn build_product() -> Result<()> {
         "--quiet",
         "--package",
         "softroce",
+        "--package",
+        "softroce-verbs",
+        "--lib",
         "--bins",
         "--examples",
     ]);

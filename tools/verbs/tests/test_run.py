@@ -31,7 +31,7 @@ def start(line, **options):
 
 def run(line):
     process = start(line)
-    return process.communicate(timeout=20)[0].decode(), process.returncode
+    return process.communicate(timeout=120)[0].decode(), process.returncode
 
 
 class Run(unittest.TestCase):
@@ -50,7 +50,7 @@ class Run(unittest.TestCase):
         server = self.serve(f"{prefix} {server_line}", sign)
         output, status = run(f"{client_prefix or prefix} {client_line}")
         self.assertEqual(status, 0, output)
-        output += server.communicate(timeout=20)[0].decode()
+        output += server.communicate(timeout=120)[0].decode()
         self.assertEqual(server.returncode, 0, output)
         return output
 

@@ -7,6 +7,7 @@ mod doctor;
 mod faults;
 mod perftest;
 mod probe;
+mod programs;
 mod server;
 mod tshark;
 mod verbs;
@@ -25,6 +26,7 @@ pub fn all() -> Vec<Row> {
         tshark::rows(),
         doctor::rows(),
         verbs::rows(),
+        programs::rows(),
     ];
     subjects.into_iter().flatten().collect()
 }
