@@ -2,9 +2,6 @@
 //!
 //! The modules are layers: each imports only from those declared before it.
 
-// Until every layer has its callers.
-#![allow(dead_code, unused_imports)]
-
 mod sync;
 
 mod wire;

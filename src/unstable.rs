@@ -55,3 +55,28 @@ pub mod raw {
 pub mod sync {
     pub use crate::sync::{Mutex, MutexGuard, unpoisoned};
 }
+
+/// The way from a frame to the engine, for its benchmark.
+pub mod engine {
+    pub use crate::device::framer::{Framer, unwrap};
+    pub use crate::rules::framing::Arrival;
+    pub use crate::transport::Outcome;
+    pub use crate::transport::memory::{Dense, Memory};
+}
+
+/// The parsers and state machines that the fuzz targets drive.
+pub mod fuzz {
+    pub use crate::connect::cm::{Config, Manager};
+    pub use crate::connect::handshake::{
+        Abilities, Carrier, Client, ClientStep, Observer, QpRecord, Report, Server, ServerStep,
+        Side, Test, Verb,
+    };
+    pub use crate::connect::spec::{
+        Declared, FaultSpec, PatternSpec, QpSpec, RegionSpec, SenderSpec,
+    };
+    pub use crate::report::explain::{answers, write_answers};
+    pub use crate::rules::Violation;
+    pub use crate::transport::Path;
+    pub use crate::transport::memory::Atomic;
+    pub use crate::wire::{AtomicEth, Deth};
+}

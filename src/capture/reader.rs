@@ -137,6 +137,7 @@ impl<'r> Reader<'r> {
     }
 
     /// The comments of the pcapng sections so far; the first section's are there after `open`.
+    #[cfg(test)]
     pub fn section_comments(&self) -> &[String] {
         &self.remarks.comments
     }

@@ -85,6 +85,7 @@ impl<W: Write> Writer<W> {
     }
 
     /// Flushes, and gives the output back.
+    #[cfg(test)]
     pub fn finish(mut self) -> io::Result<W> {
         self.flush()?;
         Ok(self.output)

@@ -148,12 +148,8 @@ impl Analyser {
         self.findings.revision
     }
 
-    /// Changes whenever something is learned or inferred about a connection.
-    pub fn connections_revision(&self) -> u64 {
-        self.watch.tracker.registry.revision
-    }
-
     /// In the order in which they became known.
+    #[cfg(test)]
     pub fn connections(&self) -> impl Iterator<Item = (ConnectionId, Connection)> {
         let all = self.watch.tracker.registry.iter();
         let whole = all.filter(|(_, entry)| entry.merged.is_none());

@@ -199,7 +199,9 @@ fn nudge(interface: &Interface, neighbour: IpAddr) -> io::Result<()> {
 /// Membership of a multicast group, until it is dropped. The kernel opens the NIC's filter, and
 /// speaks IGMP or MLD to the switches.
 #[derive(Debug)]
-pub struct Membership(OwnedFd);
+pub struct Membership {
+    _socket: OwnedFd,
+}
 
 impl Membership {
     pub fn join(interface: &Interface, group: IpAddr) -> Result<Self, Problem> {
@@ -211,7 +213,7 @@ impl Membership {
             }
             let socket = inet_socket(group, SocketType::DGRAM)?;
             add_to_group(&socket, group, interface.index)?;
-            Ok(Self(socket))
+            Ok(Self { _socket: socket })
         };
         join().map_err(Problem::system(
             "join",

@@ -77,7 +77,7 @@ pub(super) struct Qp {
     pacer: Pacer,
     established: bool,
     /// The last data packet was a READ response, so the next is a request if one waits.
-    requester_is_next: bool,
+    pub requester_is_next: bool,
 }
 
 impl Qp {

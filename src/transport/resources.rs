@@ -21,6 +21,8 @@ pub struct Settings {
     pub read_retry_restarts: bool,
     /// For a while after a loss, keep less in flight and retry before the ACK timer ends.
     pub adapts_to_loss: bool,
+    /// The first packet of a request that is posted leaves before the answers that wait.
+    pub posts_go_first: bool,
 }
 
 impl Default for Settings {
@@ -30,6 +32,7 @@ impl Default for Settings {
             window: 128,
             read_retry_restarts: false,
             adapts_to_loss: false,
+            posts_go_first: false,
         }
     }
 }

@@ -158,6 +158,7 @@ impl Engine {
     ) -> Result<(), VerbError> {
         let qp = self.qps.get_mut(&qpn).ok_or(VerbError::NoSuchQp(qpn))?;
         qp.requester.post_all(&qp.core, requests)?;
+        qp.requester_is_next |= self.shared.settings.posts_go_first;
         match qp.core.state {
             QpState::Error | QpState::SendError => qp.requester.flush(&qp.core, &mut self.shared),
             _ => self.schedule.give_turn(qpn, &mut qp.booking),

@@ -3,7 +3,6 @@
 use std::net::IpAddr;
 
 use bytes::BufMut;
-use etherparse::checksum::Sum16BitWords;
 use etherparse::{EtherType, IpNumber};
 
 use super::icrc::{self, Layout};
@@ -164,11 +163,18 @@ impl Envelope {
 
 /// What bytes 10 and 11 of an IPv4 header should hold, whatever they hold now.
 pub fn ipv4_checksum(header: &[u8]) -> u16 {
-    Sum16BitWords::new()
-        .add_slice(&header[..10])
-        .add_slice(&header[12..])
-        .ones_complement()
-        .to_be()
+    // Word by word, since wider loads would stall on the fields that were just stored.
+    let words = header
+        .as_chunks()
+        .0
+        .iter()
+        .enumerate()
+        .filter(|(index, _)| *index != 5);
+    let sum: u32 = words
+        .map(|(_, word)| u32::from(u16::from_be_bytes(*word)))
+        .sum();
+    let folded = (sum & 0xffff) + (sum >> 16);
+    !((folded + (folded >> 16)) as u16)
 }
 
 /// The UDP source port that Linux picks for a connection. It only spreads load over paths.

@@ -17,7 +17,7 @@ use std::fmt;
 
 pub use client::{Client, ClientStep};
 pub use error::{Error, Flaw};
-pub use observer::{Learned, Observer, Said};
+pub use observer::{Learned, Observer};
 pub use options::{Method, Test, Verb};
 pub use perftest::{Report, Version};
 pub use record::QpRecord;

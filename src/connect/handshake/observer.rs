@@ -53,6 +53,7 @@ impl Learned {
     }
 
     /// The size of the largest message.
+    #[cfg(test)]
     pub fn size(&self) -> Option<u64> {
         let announced = self.test().map(|test| test.size);
         let reported = self.report.map(|report| report.size);
@@ -60,6 +61,7 @@ impl Learned {
     }
 
     /// The client's record and the server's, for each pair of which either was seen.
+    #[cfg(test)]
     pub fn pairs(&self) -> impl Iterator<Item = (Option<QpRecord>, Option<QpRecord>)> {
         let (clients, servers) = (&self.client.records, &self.server.records);
         (0..clients.len().max(servers.len()))

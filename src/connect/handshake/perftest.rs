@@ -60,11 +60,6 @@ impl Version {
         self.hundredths() < 617
     }
 
-    /// Whether every stock perftest since 2020 exits when it reads this.
-    pub fn is_obsolete(self) -> bool {
-        self.hundredths() < 570
-    }
-
     pub fn to_bytes(self) -> [u8; Self::LEN] {
         self.0
     }

@@ -143,11 +143,6 @@ impl Server {
         self.decoder.awaited()
     }
 
-    /// Our own result, which a client with `-b` adds to its own. Zeros until it is set.
-    pub fn set_report(&mut self, report: Report) {
-        self.report = report;
-    }
-
     /// Answers [`ServerStep::NeedQp`]. The record's `out_reads` is filled in here.
     pub fn provide(&mut self, mut ours: QpRecord) {
         let Some((peer, form)) = self.unanswered.take() else {

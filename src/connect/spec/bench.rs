@@ -51,10 +51,6 @@ pub enum Profile {
 
 impl Profile {
     const NAMES: [(&str, Profile); 2] = [("connectx", Profile::Connectx), ("rxe", Profile::Rxe)];
-
-    pub fn name(self) -> &'static str {
-        Self::NAMES[self as usize].0
-    }
 }
 
 impl FromStr for Profile {

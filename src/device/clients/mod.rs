@@ -12,7 +12,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail};
 pub use bench::{Bench, Way};
 pub use ping::{Ping, Pong};
-pub use runs::{Figures, Latency};
+pub use runs::Figures;
 
 use super::verbs::{Access, Attributes, Domain, QpOptions, QueuePair};
 use crate::connect::spec::{Declared, QpSpec, RegionSpec};

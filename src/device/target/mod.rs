@@ -201,6 +201,7 @@ impl Target {
         self.qps.contains_key(&qpn) || self.engine.has_qp(qpn)
     }
 
+    #[cfg(test)]
     pub fn qp_count(&self) -> usize {
         self.qps.len()
     }

@@ -24,7 +24,7 @@ use crate::device::responder::{Grade, Totals};
 use crate::device::shadow::Shadow;
 use crate::device::target::{Judgement, News, Policy, ServedRegion, Setup};
 use crate::diagnose::{self, Analyser, Finding, FindingKey, Observation, Place, Report};
-use crate::rules::{Cause, Rule, Severity, Violation};
+use crate::rules::{Cause, Rule, Severity};
 use crate::wire::{Frame, Icrc, Mac, Packet, Start};
 
 /// Later packets may confirm or change a cause, so a new finding waits for this long.

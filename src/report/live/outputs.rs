@@ -11,7 +11,7 @@ use crate::capture::{Record, Writer};
 use crate::device::notes::Note;
 use crate::device::responder::Totals;
 use crate::device::responder::journal::{Event, Notice};
-use crate::device::target::{Origin, ServedRegion};
+use crate::device::target::ServedRegion;
 use crate::diagnose::{Finding, Report};
 
 pub(super) type Sink = Box<dyn Write + Send>;

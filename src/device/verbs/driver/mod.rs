@@ -127,6 +127,17 @@ impl Driver {
 
     /// One turn of the data path. Says whether any frame came.
     fn pump(&mut self) -> bool {
+        self.turn(false)
+    }
+
+    /// For a caller that spins. Sending takes longer than its reply to a lone message, so that
+    /// message's ACK waits for the next call, and then leaves behind the reply.
+    fn pump_for_a_reply(&mut self) {
+        self.turn(true);
+    }
+
+    fn turn(&mut self, may_hold: bool) -> bool {
+        let was_owing = self.has_output();
         let now = self.now();
         let (engine, management) = (&mut self.engine, &mut self.management);
         let frames = (self.port).receive(now, |path, packet| {
@@ -140,13 +151,20 @@ impl Driver {
         if frames > 0 {
             self.note_activity(now);
         }
-        self.transmit();
+        if may_hold && !was_owing && (1..=2).contains(&frames) {
+            self.engine.settings_mut().posts_go_first = true;
+            self.take_cm_events(now);
+            self.take_events();
+        } else {
+            self.transmit();
+        }
         frames > 0
     }
 
     /// Acts on events and sends what is due, or as much as is fair.
     fn transmit(&mut self) {
         let now = self.now();
+        self.engine.settings_mut().posts_go_first = false;
         self.take_cm_events(now);
         for _ in 0..SEND_ROUNDS {
             (self.management).poll_transmit(&mut self.engine, now, self.port.outbox(now));
@@ -158,6 +176,10 @@ impl Driver {
                 break;
             }
         }
+        self.take_events();
+    }
+
+    fn take_events(&mut self) {
         match self.watcher {
             Some(watcher) => self.tell_watcher(watcher),
             None => self.take_engine_events(),

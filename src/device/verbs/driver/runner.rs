@@ -111,8 +111,10 @@ impl Runner {
             self.shared.polled.store(true, SeqCst);
         }
         let mut locked = self.shared.enter();
-        if is_needed(&locked.driver) {
-            locked.driver.pump();
+        match (is_needed(&locked.driver), will_spin) {
+            (true, true) => locked.driver.pump_for_a_reply(),
+            (true, false) => drop(locked.driver.pump()),
+            (false, _) => {}
         }
         let result = call(&mut locked.driver);
         self.shared.signal(&mut locked);
