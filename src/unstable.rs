@@ -1,6 +1,6 @@
 //! What the project's own programs, tools and benchmarks need. It may change in any release.
 
-pub use crate::cli::{Simulator, softroce, softroce_responder};
+pub use crate::cli::{Simulator, command_lines, softroce, softroce_responder};
 
 pub mod link {
     pub use crate::link::{Batch, Link, PacketLink, PacketOptions, Received};

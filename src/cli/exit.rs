@@ -52,7 +52,9 @@ pub type Outcome = Result<Exit, Failure>;
 
 /// Parses the arguments and runs the command. Bad usage gets one line.
 pub fn run<Arguments: clap::Parser>(command: impl FnOnce(Arguments) -> Outcome) -> ExitCode {
-    crate::report::log::to_stderr();
+    if std::env::var_os("RUST_LOG").is_some() {
+        crate::report::log::to_stderr();
+    }
     let outcome = match Arguments::try_parse() {
         Ok(arguments) => command(arguments),
         Err(error) if is_help(&error) => error.exit(),

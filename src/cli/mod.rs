@@ -52,16 +52,28 @@ enum Command {
 
 /// The `softroce` program.
 pub fn softroce() -> ExitCode {
-    exit::run(|command: Command| match command {
-        Command::Demo => demo::run(),
-        Command::Check(args) => check::run(args),
-        Command::Replay(args) => replay::run(args),
-        Command::Bench(args) => bench::run(args),
-        Command::Ping(args) => ping::run(args),
-        Command::Probe(args) => probe::run(args),
-        Command::Run(args) => run::run(args),
-        Command::Decode(args) => decode::run(&args),
-        Command::Doctor(args) => doctor::run(args),
-        Command::Explain(args) => explain::run(&args),
+    exit::run(|command: Command| {
+        // The others have reports of their own, and the probe draws refusals on purpose.
+        if matches!(command, Command::Bench(_) | Command::Ping(_)) {
+            crate::report::log::to_stderr();
+        }
+        match command {
+            Command::Demo => demo::run(),
+            Command::Check(args) => check::run(args),
+            Command::Replay(args) => replay::run(args),
+            Command::Bench(args) => bench::run(args),
+            Command::Ping(args) => ping::run(args),
+            Command::Probe(args) => probe::run(args),
+            Command::Run(args) => run::run(args),
+            Command::Decode(args) => decode::run(&args),
+            Command::Doctor(args) => doctor::run(args),
+            Command::Explain(args) => explain::run(&args),
+        }
     })
+}
+
+/// Those of both programs, for their manual pages and completions.
+pub fn command_lines() -> [clap::Command; 2] {
+    use clap::CommandFactory;
+    [Command::command(), responder::Arguments::command()]
 }

@@ -76,8 +76,12 @@ impl Netlink {
     /// The messages of the next datagram. `AGAIN` means none; `NOBUFS` that some were missed.
     pub fn read(&self) -> Result<Vec<Message>, Errno> {
         let mut buffer = [0; DATAGRAM_LEN];
-        let (len, _) = net::recv(&self.0, &mut buffer, RecvFlags::empty())?;
+        let (len, whole) = net::recv(&self.0, &mut buffer, RecvFlags::TRUNC)?;
         let mut rest = &buffer[..len];
+        let flags = field(rest, 6).map_or(0, u16::from_ne_bytes);
+        if whole > len || i32::from(flags) & libc::NLM_F_DUMP_INTR != 0 {
+            return Err(Errno::NOBUFS);
+        }
         Ok(std::iter::from_fn(|| Message::split_off(&mut rest)).collect())
     }
 
@@ -88,7 +92,11 @@ impl Netlink {
     }
 
     pub fn dump(request: &Message) -> io::Result<Vec<Message>> {
-        Self::ask(request, libc::NLM_F_DUMP)
+        // A list that changes while it is read may have a gap.
+        const TRIES: usize = 16;
+        let ask = || Self::ask(request, libc::NLM_F_DUMP);
+        let is_whole = |answer: &io::Result<_>| !matches!(answer, Err(error) if error.raw_os_error() == Some(libc::ENOBUFS));
+        (1..TRIES).map(|_| ask()).find(is_whole).unwrap_or_else(ask)
     }
 
     /// The kernel answers during our own calls, so nothing here waits.

@@ -4,7 +4,6 @@ use super::{Batch, Link, LinkEvent, PacketLink, PacketOptions};
 pub use crate::testing::namespace::{in_namespace, ip, until, veth};
 pub use crate::testing::skip;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use std::io;
 use std::os::fd::BorrowedFd;
 
 pub fn open(name: &str, options: PacketOptions) -> PacketLink {

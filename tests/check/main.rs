@@ -1,6 +1,7 @@
 //! `softroce check` and `softroce replay`, through the real program, on recorded traffic.
 
 mod files;
+mod limits;
 mod replay;
 
 use std::fs;

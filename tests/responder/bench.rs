@@ -76,6 +76,10 @@ impl Responder {
         until(|| self.text("out").matches(text).count() >= times);
     }
 
+    pub fn about_itself(&self) -> String {
+        fs::read_to_string(format!("/proc/{}/status", self.child.id())).unwrap()
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }

@@ -5,8 +5,10 @@ mod clients;
 mod doctor;
 mod handshakes;
 mod link;
+mod manual;
 mod probe;
 mod scripts;
 #[allow(dead_code, reason = "the library's own tests use the rest")]
 #[path = "../../src/testing/mod.rs"]
 mod testing;
+mod trust;

@@ -35,6 +35,10 @@ pub struct Arguments {
     #[arg(long, value_name = "ADDRESS", value_parser = parse_own_address)]
     pub ip: Vec<IpAddr>,
 
+    /// Answer only this address, and others that are given likewise [default: everyone]
+    #[arg(long, value_name = "ADDRESS", value_parser = spec::parse_address, value_delimiter = ',')]
+    pub peer: Vec<IpAddr>,
+
     /// The UDP port of RoCE, for requests and answers alike
     #[arg(long, value_name = "PORT", default_value_t = ROCE_PORT, value_parser = parse_port)]
     pub udp_port: u16,

@@ -3,6 +3,7 @@
 mod arguments;
 mod banner;
 mod endpoint;
+mod privileges;
 mod simulator;
 
 use std::fs::File;
@@ -12,7 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::SystemTime;
 
-use arguments::Arguments;
+pub(super) use arguments::Arguments;
 use endpoint::Endpoint;
 use signal_hook::consts::{SIGINT, SIGTERM};
 pub use simulator::Simulator;
@@ -22,7 +23,7 @@ use crate::connect::cm::{self, Listen};
 use crate::connect::spec::Declared;
 use crate::device::management::Management;
 use crate::device::responder::journal::{Journal, Reader, since_1970};
-use crate::device::responder::{Harness, Host, Limits, Live, Responder, Sessions, Stop};
+use crate::device::responder::{Harness, Host, Limits, Live, Peers, Responder, Sessions, Stop};
 use crate::device::target::Target;
 use crate::report::live::{Outputs, Reporter, Terminal};
 use crate::wire::Mtu;
@@ -33,6 +34,7 @@ pub fn softroce_responder() -> ExitCode {
 }
 
 fn run(mut arguments: Arguments) -> Outcome {
+    crate::report::log::to_stderr();
     let declared = std::mem::take(&mut arguments.declared).load()?;
     let endpoint = Endpoint::open(&arguments, &declared)?;
     let (responder, reader) = assemble(&mut arguments, &declared, endpoint.path_mtu(), false)?;
@@ -42,6 +44,10 @@ fn run(mut arguments: Arguments) -> Outcome {
     declare(&mut live.responder.host, &declared)?;
     // Last, so that a start that fails has not emptied the files of an earlier run.
     let outputs = open_outputs(&arguments, terminal(&arguments))?;
+
+    let dumps =
+        arguments.dump.is_some() || declared.regions.iter().any(|region| region.dump.is_some());
+    privileges::drop_all(dumps).map_err(|error| format!("cannot drop privileges: {error}"))?;
 
     let asked_to_stop = Arc::new(AtomicBool::new(false));
     for signal in [SIGINT, SIGTERM] {
@@ -70,6 +76,7 @@ fn assemble(
     let (mut journal, reader) = Journal::new(arguments.pcap.is_some());
     journal.virtual_time = is_simulated.then(Default::default);
     let mut host = Host::new(Target::new(arguments.policy(declared)), journal, link_mtu);
+    host.peers = Peers::only(arguments.peer.clone());
     host.first_psn = bench.first_psn();
     if declared.qps.is_empty() {
         let seed = if is_simulated {
@@ -167,8 +174,8 @@ pub(super) fn serve(
         match stop.map_err(|error| format!("the link failed: {error}"))? {
             _ if ending.output_failed => Exit::Unusable,
             Stop::Asked => Exit::Clean,
+            _ if packets == 0 && ending.errors.is_empty() => Exit::NoRoce,
             _ if ending.found_errors => Exit::Faults,
-            _ if packets == 0 => Exit::NoRoce,
             Stop::TimeUp if limits.packets.is_some() => Exit::Faults,
             Stop::TimeUp | Stop::Counted | Stop::Finished => Exit::Clean,
         },

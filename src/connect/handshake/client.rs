@@ -1,4 +1,4 @@
-//! A client for the servers of perftest and of the pingpong programs.
+//! A client for the servers of perftest.
 
 use std::collections::VecDeque;
 
@@ -43,8 +43,7 @@ pub enum ClientStep {
 pub struct Client {
     carrier: Carrier,
     abilities: Abilities,
-    /// `None` for pingpong.
-    test: Option<Test>,
+    test: Test,
     decoder: Decoder,
     script: VecDeque<Action>,
     /// The action for which the server or the caller owes an answer.
@@ -62,20 +61,6 @@ impl Client {
     /// [`Carrier::Sends`] is `-R`; post receives of [`MAX_SEND_LEN`](super::MAX_SEND_LEN) bytes.
     pub fn perftest(carrier: Carrier, abilities: Abilities, test: Test) -> Client {
         let script = script::perftest(&test, carrier == Carrier::Sends);
-        Client::new(carrier, abilities, Some(test), script)
-    }
-
-    /// For the RC, UC and UD programs. They agree on nothing: both sides must be told alike.
-    pub fn pingpong(abilities: Abilities, size: u64) -> Client {
-        Client::new(Carrier::Tcp, abilities, None, script::pingpong(size))
-    }
-
-    fn new(
-        carrier: Carrier,
-        abilities: Abilities,
-        test: Option<Test>,
-        script: Vec<Action>,
-    ) -> Client {
         Client {
             carrier,
             abilities,
@@ -119,7 +104,7 @@ impl Client {
         if self.pending != Some(Action::CreateQps) {
             return;
         }
-        let reads = self.test.is_some_and(|test| test.verb.is_read_or_atomic());
+        let reads = self.test.verb.is_read_or_atomic();
         let out_reads = if reads {
             self.abilities.read_depth.max(1).into()
         } else {
@@ -158,7 +143,7 @@ impl Client {
     }
 
     fn qp_count(&self) -> usize {
-        self.test.map_or(1, |test| test.qp_count())
+        self.test.qp_count()
     }
 
     fn act(&mut self, action: Action) -> Option<ClientStep> {
@@ -189,7 +174,7 @@ impl Client {
             Action::CacheLine => CACHE_LINE.to_be_bytes().into(),
             Action::Mtu => write_mtu(self.abilities.mtu).into(),
             Action::Negotiation if self.server_version?.always_negotiates() => {
-                Negotiation::new(self.test?, over_cm, self.abilities.read_depth)
+                Negotiation::new(self.test, over_cm, self.abilities.read_depth)
                     .as_bytes()
                     .into()
             }
@@ -199,7 +184,6 @@ impl Client {
             }
             Action::Introduce(qp) | Action::Repeat(qp) => TextForm::Perftest.write(&self.ours[qp]),
             Action::ReportPiece(index) => self.report.pieces()[index].to_be_bytes().into(),
-            Action::Pingpong => TextForm::Pingpong.write(&self.ours[0]),
             Action::Done if !over_cm && self.server_version.is_none_or(Version::says_done) => {
                 DONE.into()
             }
@@ -234,12 +218,11 @@ impl Client {
             (_, Message::PageSize(size)) => self.page_size = size.max(PAGE_SIZE),
             (_, Message::Mtu(mtu)) => self.abilities.mtu = mtu.min(self.abilities.mtu),
             (_, Message::Negotiation(theirs)) => {
-                if let Some(difference) = self.test.and_then(|ours| ours.difference(&theirs.test)) {
+                if let Some(difference) = self.test.difference(&theirs.test) {
                     return Err(Error::OtherTest(difference));
                 }
             }
-            (Some(Action::Introduce(_)), Message::Record(record, _))
-            | (_, Message::Pingpong(record)) => {
+            (Some(Action::Introduce(_)), Message::Record(record, _)) => {
                 // A server with fewer queue pairs has gone on to repeat its first.
                 if self
                     .theirs
@@ -266,7 +249,6 @@ fn answer_to(action: Action) -> Option<Kind> {
         Action::Negotiation => Kind::Negotiation,
         Action::BlankRecord | Action::Introduce(_) | Action::Repeat(_) => Kind::Record,
         Action::ReportPiece(_) => Kind::ReportPiece,
-        Action::Pingpong => Kind::Pingpong,
         _ => return None,
     })
 }

@@ -15,7 +15,6 @@ pub enum Action {
     Introduce(usize),
     Repeat(usize),
     ReportPiece(usize),
-    Pingpong,
     Done,
     CreateQps,
     ConnectQps,
@@ -27,18 +26,6 @@ pub enum Action {
 use Action::*;
 
 const BARRIER: Action = Repeat(0);
-
-pub fn pingpong(size: u64) -> Vec<Action> {
-    vec![
-        CreateQps,
-        PostReceives(size),
-        Pingpong,
-        Done,
-        ConnectQps,
-        Run(size),
-        End,
-    ]
-}
 
 /// For a test in one direction.
 pub fn perftest(test: &Test, over_cm: bool) -> Vec<Action> {

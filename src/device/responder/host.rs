@@ -16,6 +16,7 @@ pub type HopFinder = Box<dyn FnMut(IpAddr) -> Option<Hop> + Send>;
 pub struct Host {
     pub target: Target,
     pub journal: Journal,
+    pub peers: super::Peers,
     /// The largest path MTU that the link carries.
     pub link_mtu: Mtu,
     pub hop_finder: Option<HopFinder>,
@@ -38,6 +39,7 @@ impl Host {
         Host {
             target,
             journal,
+            peers: super::Peers::default(),
             link_mtu,
             hop_finder: None,
             first_psn: None,
@@ -65,6 +67,10 @@ impl Host {
         while let Some(news) = self.target.poll_news() {
             self.journal.event(Event::News(news));
         }
+    }
+
+    pub fn admits(&mut self, source: IpAddr) -> bool {
+        self.peers.admit(source, &mut self.journal)
     }
 
     pub fn say(&mut self, notice: Notice) {

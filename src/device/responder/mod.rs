@@ -11,6 +11,7 @@ mod host;
 pub mod journal;
 mod live;
 mod numbers;
+mod peers;
 mod roles;
 mod sessions;
 mod tally;
@@ -21,9 +22,10 @@ use std::time::Duration;
 
 pub use census::Census;
 pub use expectation::{Expectation, TestName};
-pub use harness::{Grade, Harness, Scenario, Score};
-pub use host::{HopFinder, Host};
+pub use harness::{Grade, Harness, Scenario};
+pub use host::Host;
 pub use live::{Handshakes, Limits, Live, Stop};
+pub use peers::Peers;
 pub use sessions::Sessions;
 pub use tally::{Rate, Tally};
 
@@ -72,7 +74,9 @@ impl Responder {
         self.lost_frames(received.lost_before);
         match frame.roce() {
             Some(roce) if !self.host.target.is_for_another(frame) => {
-                self.handle_roce(now, frame, roce, received)
+                if frame.ip.is_none_or(|ip| self.host.admits(ip.source)) {
+                    self.handle_roce(now, frame, roce, received);
+                }
             }
             _ => self.handle_other(frame, received),
         }
@@ -207,6 +211,7 @@ impl Responder {
     pub fn finish(&mut self) -> Totals {
         let of_harness =
             (self.harness.as_mut()).map(|harness| harness.finish(&mut self.host.journal));
+        self.host.peers.finish(&mut self.host.journal);
         let mut tally = self.tally.clone();
         tally.close_window();
         Totals {

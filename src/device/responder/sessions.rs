@@ -76,6 +76,10 @@ impl Sessions {
                 client.peer.ip().to_canonical(),
                 client.local.ip().to_canonical(),
             );
+            if !host.admits(ends.0) {
+                tcp.close(client.id);
+                continue;
+            }
             let domain = host.new_domain();
             let handshake = Handshake::new(Carrier::Tcp, ends, domain, &self.offer, host, now);
             self.handshakes

@@ -1,3 +1,4 @@
+use super::attributes::QpPair;
 use super::*;
 use crate::testing::seeded;
 use crate::wire::{Mtu, Psn, Qpn};

@@ -27,15 +27,12 @@ fn run(
     Ok(steps)
 }
 
-fn against_recording(name: &str, test: Option<Test>) -> Result<(), Error> {
+fn against_recording(name: &str, test: Test) -> Result<(), Error> {
     let (carrier, conversation) = handshake(Recording::rxe(name));
     let learned = observe(carrier, &conversation, 1500);
     let mtu = learned.client.mtu.unwrap_or(Mtu::Mtu1024);
     let abilities = Abilities { mtu, ..ABILITIES };
-    let client = match test {
-        Some(test) => Client::perftest(carrier, abilities, test),
-        None => Client::pingpong(abilities, 4096),
-    };
+    let client = Client::perftest(carrier, abilities, test);
     let mut answers = said_by(Side::Server, &conversation).into_iter();
     let mut sent = Vec::new();
     let steps = run(client, &learned, |message| {
@@ -65,14 +62,13 @@ fn with_qps(qps: u32) -> Test {
 #[test]
 fn we_say_what_real_clients_said() {
     for (name, test) in [
-        ("write_bw", Some(with_qps(1))),
-        ("write_bw_2qp", Some(with_qps(2))),
-        ("write_lat", Some(Test::new(Verb::Write, false))),
-        ("read_bw", Some(Test::new(Verb::Read, true))),
-        ("atomic_fetch_add", Some(Test::new(Verb::Atomic, true))),
-        ("send_bw", Some(Test::new(Verb::Send, true))),
-        ("send_bw_cm", Some(Test::new(Verb::Send, true))),
-        ("rc_pingpong", None),
+        ("write_bw", with_qps(1)),
+        ("write_bw_2qp", with_qps(2)),
+        ("write_lat", Test::new(Verb::Write, false)),
+        ("read_bw", Test::new(Verb::Read, true)),
+        ("atomic_fetch_add", Test::new(Verb::Atomic, true)),
+        ("send_bw", Test::new(Verb::Send, true)),
+        ("send_bw_cm", Test::new(Verb::Send, true)),
     ] {
         assert_eq!(against_recording(name, test), Ok(()), "{name}");
     }
@@ -80,7 +76,7 @@ fn we_say_what_real_clients_said() {
 
 #[test]
 fn a_server_with_another_test_is_noticed() {
-    let error = against_recording("write_bw", Some(Test::new(Verb::Send, false)));
+    let error = against_recording("write_bw", Test::new(Verb::Send, false));
     assert!(matches!(error, Err(Error::OutOfStep { .. })), "{error:?}");
     let difference = with_qps(2).difference(&with_qps(3));
     assert_eq!(difference.as_deref(), Some("its -q is 3, ours 2"));

@@ -1,0 +1,49 @@
+//! `--peer`: who is answered.
+
+use std::net::IpAddr;
+
+use super::journal::{Journal, Notice};
+use crate::diagnose::counted;
+
+const MAX_NAMED: usize = 16;
+
+#[derive(Debug, Default)]
+pub struct Peers {
+    /// Without any, everyone is.
+    allowed: Vec<IpAddr>,
+    named: Vec<IpAddr>,
+    ignored: u64,
+}
+
+impl Peers {
+    pub fn only(allowed: Vec<IpAddr>) -> Peers {
+        Peers {
+            allowed,
+            ..Peers::default()
+        }
+    }
+
+    /// Counts a packet or a connection that is not admitted, and names its source once.
+    pub fn admit(&mut self, source: IpAddr, journal: &mut Journal) -> bool {
+        if self.allowed.is_empty() || self.allowed.contains(&source) {
+            return true;
+        }
+        self.ignored += 1;
+        if self.named.len() < MAX_NAMED && !self.named.contains(&source) {
+            self.named.push(source);
+            journal.notice(Notice::warning(format!(
+                "ignoring {source}, which no --peer names"
+            )));
+        }
+        false
+    }
+
+    pub fn finish(&self, journal: &mut Journal) {
+        if self.ignored > 0 {
+            let count = counted(self.ignored, "time");
+            journal.notice(Notice::note(format!(
+                "{count}, a packet or a connection from no --peer was ignored"
+            )));
+        }
+    }
+}
