@@ -12,7 +12,8 @@ use softroce::unstable::wire::{
     Aeth, Credits, Envelope, Headers, Opcode, Psn, Qpn, Reth, Start, Syndrome,
 };
 
-use crate::comparison::compare;
+use crate::process::program;
+use crate::table::{Table, Target};
 
 const PACKETS: u32 = 1_000_000;
 const QPS: u32 = 16;
@@ -25,20 +26,23 @@ const EXCHANGE: [Opcode; 4] = [
     Opcode::ACKNOWLEDGE,
 ];
 
-pub fn measure(rounds: u32) -> Result<()> {
+pub fn measure(table: &mut Table) -> Result<()> {
     let directory = tempfile::tempdir()?;
     let path = directory.path().join("writes.pcap");
     write_capture(File::create(&path)?, PACKETS)?;
-    compare(
-        "A capture of a million packets",
-        rounds,
-        ("softroce check", &mut || check(&path)),
-        ("tshark -T fields", &mut || tshark(&path)),
-    )?;
+    let [ours, theirs] =
+        table.repeat(|| Ok([check(&path)?, tshark(&path)?].map(|rate| rate / 1e3)))?;
+    table.add(
+        "`check`, a million packets",
+        "kpps",
+        &ours,
+        ("`tshark -T fields`", &theirs),
+        Target::AtLeast(50.0),
+    );
     for packets in [PACKETS / 10, PACKETS, PACKETS * 10] {
-        println!(
-            "  check's peak memory at {packets} packets: {}",
-            peak_memory(packets)?
+        table.add_size(
+            &format!("Its peak memory at {packets} packets"),
+            peak_memory(packets)?,
         );
     }
     Ok(())
@@ -99,7 +103,7 @@ fn timed(command: &mut Command) -> Result<(f64, Vec<u8>)> {
 
 fn check(path: &Path) -> Result<f64> {
     let (rate, report) = timed(
-        Command::new(crate::program("softroce")?)
+        Command::new(program("softroce")?)
             .args(["check", "--json"])
             .arg(path),
     )?;
@@ -123,8 +127,8 @@ fn tshark(path: &Path) -> Result<f64> {
 }
 
 /// Asked while `check` waits for the end of its input.
-fn peak_memory(packets: u32) -> Result<String> {
-    let mut command = Command::new(crate::program("softroce")?);
+fn peak_memory(packets: u32) -> Result<u64> {
+    let mut command = Command::new(program("softroce")?);
     let mut check = command
         .args(["check", "-"])
         .stdin(Stdio::piped())
@@ -140,6 +144,8 @@ fn peak_memory(packets: u32) -> Result<String> {
         .lines()
         .find_map(|line| line.strip_prefix("VmHWM:"))
         .context("no VmHWM")?
+        .trim_end_matches("kB")
         .trim()
-        .to_owned())
+        .parse::<u64>()?
+        << 10)
 }

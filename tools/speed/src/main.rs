@@ -1,21 +1,41 @@
 //! Each benchmark runs softroce and its yardstick in turn, several times, and gives their ratio.
 
+mod bare;
 mod check;
-mod comparison;
-mod veth;
+mod devices;
+mod engine;
+mod guests;
+mod network;
+mod process;
+mod responder;
+mod table;
+mod tcp;
 
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::{Parser, ValueEnum};
+
+use network::Network;
+use table::Table;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 enum Benchmark {
-    /// The responder takes 4096-byte WRITEs over veth, beside bare frames on that link
-    Write,
-    /// `softroce check` reads a million packets, beside tshark
+    /// WRITE, READ and SEND between two devices, beside bare frames
+    Frames,
+    /// The same with segmentation offload, beside iperf3 and ucx_perftest
+    Offload,
+    /// Small WRITEs back and forth, beside bare frames
+    Latency,
+    /// The engine with no link, beside a CRC and a copy, and with many queue pairs
+    Engine,
+    /// softroce-responder beside bare frames, under overload, and under loss
+    Responder,
+    /// softroce check beside tshark
     Check,
+    /// Stock perftest between two guests of the lab, beside rxe. It needs root
+    Guests,
 }
 
 /// Measures softroce beside what bounds it. Run it with `cargo run --release`.
@@ -27,45 +47,44 @@ struct Arguments {
     /// How often each side runs
     #[arg(long, default_value_t = 5, value_parser = clap::value_parser!(u32).range(1..))]
     rounds: u32,
+
+    /// Also write the results to this file
+    #[arg(long, value_name = "FILE")]
+    json: Option<PathBuf>,
+
+    /// Use the lab of this name, which is up with two guests
+    #[arg(long, value_name = "NAME")]
+    lab: Option<String>,
 }
 
 fn main() -> Result<()> {
-    let arguments = Arguments::parse();
+    let mut arguments = Arguments::parse();
     ensure!(
         !cfg!(debug_assertions),
         "a debug build measures nothing: add --release"
     );
-    if !veth::is_isolated() {
-        let built = Command::new(env!("CARGO"))
-            .args([
-                "build",
-                "--release",
-                "--quiet",
-                "--package",
-                "softroce",
-                "--package",
-                "softroce-speed",
-            ])
-            .status()?;
-        ensure!(built.success(), "softroce did not build");
-        return veth::run_isolated();
+    if !network::is_isolated() {
+        let build = "build --release --quiet -p softroce -p softroce-speed -p softroce-verbs";
+        process::output(Command::new(env!("CARGO")).args(build.split(' ')))?;
+        return network::run_isolated();
     }
-    let is_wanted = |benchmark: &&Benchmark| {
-        arguments.benchmarks.is_empty() || arguments.benchmarks.contains(benchmark)
-    };
-    for benchmark in Benchmark::value_variants().iter().filter(is_wanted) {
+    if arguments.benchmarks.is_empty() {
+        arguments.benchmarks = Benchmark::value_variants().to_vec();
+    }
+    let (network, mut table) = (Network::new()?, Table::new(arguments.rounds));
+    for benchmark in arguments.benchmarks {
         match benchmark {
-            Benchmark::Write => veth::measure(arguments.rounds)?,
-            Benchmark::Check => check::measure(arguments.rounds)?,
+            Benchmark::Frames => devices::beside_bare_frames(&network, &mut table)?,
+            Benchmark::Offload => devices::beside_tcp(&network, &mut table)?,
+            Benchmark::Latency => devices::latency(&network, &mut table)?,
+            Benchmark::Engine => engine::measure(&mut table)?,
+            Benchmark::Responder => responder::measure(&network, &mut table)?,
+            Benchmark::Check => check::measure(&mut table)?,
+            Benchmark::Guests => guests::measure(arguments.lab.as_deref(), &mut table)?,
         }
     }
-    Ok(())
-}
-
-/// One of softroce's programs, which cargo puts beside this one.
-fn program(name: &str) -> Result<PathBuf> {
-    Ok(std::env::current_exe()?
-        .parent()
-        .context("no directory")?
-        .join(name))
+    arguments
+        .json
+        .iter()
+        .try_for_each(|path| table.write_json(path))
 }

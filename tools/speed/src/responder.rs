@@ -1,105 +1,57 @@
-//! 4096-byte WRITEs over a veth pair, taken by the real responder and by a bare receiver.
+//! The real `softroce-responder`, with its verdicts and its usual output, at the far end.
 
-use std::io::{BufRead, BufReader, ErrorKind};
-use std::process::{Command, Stdio};
+use std::fs;
+use std::io::{BufRead, BufReader};
+use std::net::IpAddr;
+use std::path::Path;
+use std::process::Stdio;
 use std::time::{Duration, Instant};
-use std::{env, fs, thread};
 
-use anyhow::{Context, Result, bail, ensure};
-use softroce::unstable::link::{Batch, Link, PacketLink, PacketOptions};
+use anyhow::{Context, Result, ensure};
+use softroce::unstable::link::{Batch, Link};
 use softroce::unstable::wire::{
-    Envelope, Frame, Headers, Mac, Opcode, Psn, Qpn, ROCE_PORT, Reth, Start,
+    Envelope, Frame, Headers, Opcode, Psn, Qpn, ROCE_PORT, Reth, Start,
 };
 
-use crate::comparison::compare;
+use crate::bare;
+use crate::network::{FAR, FAR_MAC, Network};
+use crate::process::{Running, command, output, program};
+use crate::table::{Table, Target};
 
-const PACKETS: u32 = 1 << 19;
-const PAYLOAD: usize = 4096;
-const BATCH: u32 = 64;
-/// How far the sender may be ahead of the ACKs: well within the responder's ring.
+const BATCH: u32 = 32;
+const SPAN: Duration = Duration::from_secs(2);
+/// Well within the responder's ring.
 const WINDOW: u32 = 8192;
-const PATIENCE: Duration = Duration::from_secs(60);
-/// Names the namespace that we were started in, which is never the one to send in.
-const OUTER_NAMESPACE: &str = "SOFTROCE_SPEED_OUTER_NAMESPACE";
-const OWN_NAMESPACE: &str = "/proc/self/ns/net";
 
-pub fn is_isolated() -> bool {
-    env::var_os(OUTER_NAMESPACE)
-        .zip(fs::read_link(OWN_NAMESPACE).ok())
-        .is_some_and(|(outer, own)| own != outer)
-}
-
-/// Runs this program again in a network namespace of its own.
-pub fn run_isolated() -> Result<()> {
-    let mut command = Command::new("unshare");
-    command
-        .args(["--map-root-user", "--net"])
-        .arg(crate::program("softroce-speed")?)
-        .args(env::args_os().skip(1));
-    ensure!(
-        command
-            .env(OUTER_NAMESPACE, fs::read_link(OWN_NAMESPACE)?)
-            .status()?
-            .success(),
-        "the benchmark failed"
-    );
-    Ok(())
-}
-
-pub fn measure(rounds: u32) -> Result<()> {
-    for command in [
-        "link add near mtu 4200 address 02:00:00:00:00:01 type veth peer name far mtu 4200",
-        "link set near addrgenmode none up",
-        "link set far addrgenmode none up",
-    ] {
-        ensure!(
-            Command::new("ip")
-                .args(command.split(' '))
-                .status()?
-                .success(),
-            "ip {command} failed"
-        );
-    }
-    let frames = Frames::new();
-    compare(
-        "4096-byte WRITEs over veth",
-        rounds,
-        ("softroce-responder", &mut || through_responder(&frames)),
-        ("bare frames", &mut || bare(&frames)),
-    )
-}
-
-/// Makes frames at the cost of a copy, so that the sender is no slower than it must be.
+/// Makes WRITE Onlys at the cost of a copy, so that the sender is no slower than it must be.
 struct Frames {
+    payload: Vec<u8>,
     first: Vec<u8>,
     psn_offset: usize,
-    /// The CRC is linear: each bit of the PSN flips the same bits of the ICRC in every frame.
-    flips: Vec<u32>,
-}
-
-fn payload() -> Vec<u8> {
-    (0..PAYLOAD).map(|index| (index % 251) as u8).collect()
+    /// The CRC is linear: each value of a byte of the PSN flips the same bits of every ICRC.
+    flips: [[u32; 256]; 3],
 }
 
 impl Frames {
-    fn new() -> Frames {
-        let between = Envelope::between([198, 18, 0, 2].into(), [198, 18, 0, 1].into());
+    fn new(len: usize) -> Frames {
+        // Over IPv6, where frames need no rising ID to be joined.
+        let [from, to] = [1, 2].map(|end| IpAddr::from([0xfd18, 0, 0, 0, 0, 0, 0, end]));
         let envelope = Envelope {
-            destination_mac: Mac([2, 0, 0, 0, 0, 1]),
-            ..between
+            destination_mac: FAR_MAC,
+            ..Envelope::between(from, to)
         };
+        let payload = Vec::from_iter((0..len).map(|_| fastrand::u8(..)));
         let frame = |psn| {
-            let reth = Some(Reth {
-                va: 0x10000,
-                rkey: 0x1234,
-                len: PAYLOAD as u32,
-            });
-            let mut headers = Headers {
-                reth,
-                ..Headers::new(Opcode::WRITE_ONLY, Qpn::new(0x11), Psn::new(psn))
-            };
-            headers.bth.ack_req = true;
-            envelope.frame(&headers.with_payload(&payload()))
+            let mut headers = Headers::new(Opcode::WRITE_ONLY, Qpn::new(0x11), Psn::new(psn));
+            (headers.reth, headers.bth.ack_req) = (
+                Some(Reth {
+                    va: 0x10000,
+                    rkey: 0x1234,
+                    len: len as u32,
+                }),
+                true,
+            );
+            envelope.frame(&headers.with_payload(&payload))
         };
         let icrc = |psn| {
             frame(psn)
@@ -107,116 +59,197 @@ impl Frames {
                 .copied()
                 .map_or(0, u32::from_le_bytes)
         };
+        let flips = [16, 8, 0]
+            .map(|shift| std::array::from_fn(|byte| icrc((byte as u32) << shift) ^ icrc(0)));
         Frames {
             first: frame(0),
             psn_offset: envelope.bth_offset() + 9,
-            flips: (0..24).map(|bit| icrc(1 << bit) ^ icrc(0)).collect(),
+            flips,
+            payload,
         }
     }
 
     fn push(&self, psn: u32, batch: &mut Batch) {
-        let flips = self
-            .flips
-            .iter()
-            .enumerate()
-            .filter(|(bit, _)| psn >> bit & 1 == 1)
-            .fold(0, |all, (_, flips)| all ^ flips);
-        batch.push_with(|bytes| {
-            let start = bytes.len();
-            bytes.extend_from_slice(&self.first);
-            bytes[start + self.psn_offset..][..3].copy_from_slice(&psn.to_be_bytes()[1..]);
-            bytes
-                .iter_mut()
-                .rev()
-                .zip(flips.to_be_bytes())
-                .for_each(|(byte, flips)| *byte ^= flips);
-        });
+        let [_, psn @ ..] = psn.to_be_bytes();
+        let flips = (self.flips.iter().zip(psn))
+            .fold(0, |all, (flips, byte)| all ^ flips[usize::from(byte)]);
+        let frame = batch.push_blank(self.first.len());
+        frame.copy_from_slice(&self.first);
+        frame[self.psn_offset..][..3].copy_from_slice(&psn);
+        (frame.iter_mut().rev().zip(flips.to_be_bytes())).for_each(|(byte, flips)| *byte ^= flips);
     }
 }
 
-/// Sends every frame, and returns when it began. With `awaits_acks`, it returns only once the
-/// last is acknowledged.
-fn stream(frames: &Frames, awaits_acks: bool) -> Result<Instant> {
-    let mut link = PacketLink::open("far", PacketOptions::default())?;
-    let (mut batch, mut built, mut acked, mut naks) = (Batch::new(), 0, 0, 0);
-    let start = Instant::now();
-    while built < PACKETS || !batch.is_empty() || (awaits_acks && acked < PACKETS) {
-        ensure!(
-            start.elapsed() < PATIENCE && naks == 0,
-            "stuck at PSN {acked}, with {naks} NAKs"
-        );
-        if batch.is_empty() && built < PACKETS && (!awaits_acks || built - acked < WINDOW) {
-            (built..built + BATCH).for_each(|psn| frames.push(psn, &mut batch));
-            built += BATCH;
+#[derive(Clone, Copy)]
+enum Pace {
+    Window,
+    /// So many packets a second, whatever is unanswered, and back to the PSN of each NAK.
+    Blind(f64),
+}
+
+/// The packets a second that were executed, and that were offered.
+fn stream(frames: &Frames, pace: Pace) -> Result<[f64; 2]> {
+    let mut link = bare::open("near", frames.payload.len() < 1024)?;
+    let (mut batch, mut next, mut offered, mut acked, mut executed) =
+        (Batch::new(), 0_u32, 0_u32, 0_u32, 0_u32);
+    let (start, mut heard) = (Instant::now(), Instant::now());
+    while start.elapsed() < SPAN {
+        let may_send = match pace {
+            Pace::Window => next - acked < WINDOW,
+            Pace::Blind(rate) => f64::from(offered) < rate * start.elapsed().as_secs_f64(),
+        };
+        if batch.is_empty() && may_send {
+            (next..next + 4 * BATCH).for_each(|psn| frames.push(psn, &mut batch));
+            (next, offered) = (next + 4 * BATCH, offered + 4 * BATCH);
         }
-        match link.send(&batch) {
-            Ok(sent) => batch.consume(sent),
-            Err(error)
-                if matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::NetworkDown) =>
+        let sent = bare::send(&mut link, &batch)?;
+        batch.consume(sent);
+        link.receive(256, &mut |received| {
+            let frame = Frame::parse(received.frame, Start::Ethernet, ROCE_PORT);
+            let answer = frame.roce().and_then(|roce| roce.packet().ok());
+            if let Some((psn, aeth)) =
+                answer.and_then(|answer| Some((answer.psn(), answer.headers.aeth?)))
             {
-                while link.poll_event()?.is_some() {}
-            }
-            Err(error) => bail!(error),
-        }
-        link.receive(2 * BATCH as usize, &mut |received| {
-            let answer = Frame::parse(received.frame, Start::Ethernet, ROCE_PORT)
-                .roce()
-                .and_then(|roce| roce.packet().ok());
-            match answer.and_then(|answer| Some((answer.psn(), answer.headers.aeth?))) {
-                Some((psn, aeth)) if aeth.syndrome.is_ack() => acked = psn.value() + 1,
-                Some(_) => naks += 1,
-                None => {}
+                // Every packet is a message, and the count has 24 bits.
+                executed += Psn::new(aeth.msn).since(Psn::new(executed));
+                acked += (psn + u32::from(aeth.syndrome.is_ack())).since(Psn::new(acked));
+                heard = Instant::now();
+                if !aeth.syndrome.is_ack() {
+                    next = acked;
+                    batch.clear();
+                }
             }
         })?;
-    }
-    Ok(start)
-}
-
-/// A receiver that spins on the same kind of ring, and does nothing with a frame.
-fn bare(frames: &Frames) -> Result<f64> {
-    let mut link = PacketLink::open("near", PacketOptions::default())?;
-    thread::scope(|scope| {
-        let sender = scope.spawn(|| stream(frames, false));
-        let (mut taken, mut last) = (0, Instant::now());
-        loop {
-            let was_finished = sender.is_finished();
-            match link.receive(BATCH as usize, &mut |_| {})? {
-                0 if was_finished => break,
-                0 => {}
-                count => (taken, last) = (taken + count, Instant::now()),
-            }
+        // Its ACK timer.
+        if heard.elapsed() > Duration::from_millis(67) {
+            (next, heard) = (acked, Instant::now());
         }
-        let start = sender.join().ok().context("the sender panicked")??;
-        Ok(taken as f64 / (last - start).as_secs_f64())
-    })
+    }
+    Ok([executed, offered].map(|packets| f64::from(packets) / start.elapsed().as_secs_f64()))
 }
 
-/// With its usual output, every ICRC checked, and an ACK asked for by every packet.
-fn through_responder(frames: &Frames) -> Result<f64> {
-    let directory = tempfile::tempdir()?;
-    let options = format!(
-        "--iface near --qp qpn=0x11,peer-qpn=0x22,psn=0,mtu=4096 --mr va=0x10000,len=4K,rkey=0x1234,dump=region --count {PACKETS} --duration 70"
+/// Runs `work` while a responder does, and then lets that finish its files.
+fn beside<T>(
+    network: &Network,
+    directory: &Path,
+    options: &str,
+    work: impl FnOnce() -> Result<T>,
+) -> Result<T> {
+    let mut command = network.far(&format!(
+        "{} --iface far {options}",
+        program("softroce-responder")?.display()
+    ));
+    let mut responder = Running(
+        command
+            .current_dir(directory)
+            .stdout(Stdio::null())
+            .stderr(Stdio::piped())
+            .spawn()?,
     );
-    let mut command = Command::new(crate::program("softroce-responder")?);
-    let mut responder = command
-        .args(options.split(' '))
-        .current_dir(&directory)
-        .stdout(Stdio::null())
-        .stderr(Stdio::piped())
-        .spawn()?;
-    let mut banner = BufReader::new(responder.stderr.take().context("no standard error")?).lines();
+    let mut banner =
+        BufReader::new(responder.0.stderr.take().context("no standard error")?).lines();
     ensure!(
         banner.any(|line| line.is_ok_and(|line| line.starts_with("ready"))),
         "the responder did not start"
     );
-    let rate = stream(frames, true).map(|start| f64::from(PACKETS) / start.elapsed().as_secs_f64());
-    ensure!(
-        responder.wait()?.success(),
-        "the responder did not take every packet: {rate:?}"
+    let outcome = work()?;
+    rustix::process::kill_process(
+        rustix::process::Pid::from_child(&responder.0),
+        rustix::process::Signal::TERM,
+    )?;
+    ensure!(responder.0.wait()?.success(), "the responder failed");
+    Ok(outcome)
+}
+
+fn take(network: &Network, frames: &Frames, pace: Pace, options: &str) -> Result<[f64; 2]> {
+    let (directory, len) = (tempfile::tempdir()?, frames.payload.len());
+    let numbers = format!(
+        "--qp qpn=0x11,peer-qpn=0x22,psn=0,mtu=4096 --mr va=0x10000,len={len},rkey=0x1234,dump=region {options}"
     );
+    let rates = beside(network, directory.path(), &numbers, || stream(frames, pace))?;
     ensure!(
-        fs::read(directory.path().join("region"))? == payload(),
+        fs::read(directory.path().join("region"))? == frames.payload,
         "the region holds other data"
     );
-    rate
+    Ok(rates)
+}
+
+/// In Gb/s, of `softroce bench`, which checks the data.
+fn goodput(network: &Network, options: &str) -> Result<f64> {
+    let line = format!(
+        "{} bench write_bw {FAR} --iface near -m 4096 -n 10000 --check --json",
+        program("softroce")?.display()
+    );
+    let report = beside(network, Path::new("."), options, || {
+        output(&mut command(&line))
+    })?;
+    let report: serde_json::Value = serde_json::from_str(&report)?;
+    report["results"][0]["gigabits_per_second"]
+        .as_f64()
+        .context("bench gave no rate")
+}
+
+pub fn measure(network: &Network, table: &mut Table) -> Result<()> {
+    output(&mut network.far("ip address replace fd18::2/64 dev far nodad"))?;
+    let long = Frames::new(4096);
+    let [ours, bare] = table.repeat(|| {
+        Ok([
+            take(network, &long, Pace::Window, "")?[0],
+            bare::rate(network, 4096)?,
+        ]
+        .map(|rate| rate / 1e3))
+    })?;
+    table.add(
+        "The responder, 4096-byte WRITEs",
+        "kpps",
+        &ours,
+        ("bare frames", &bare),
+        Target::AtLeast(0.8),
+    );
+
+    // Only with short packets, which the kernel joins, is a sender on this link faster than we are.
+    let short = Frames::new(64);
+    let [calm, going_back, offered, resynchronised] = table.repeat(|| {
+        let [calm, _] = take(network, &short, Pace::Window, "")?;
+        let [going_back, offered] = take(network, &short, Pace::Blind(2.0 * calm), "")?;
+        let [resynchronised, _] = take(network, &short, Pace::Blind(2.0 * calm), "--resync")?;
+        Ok([calm, going_back, offered, resynchronised].map(|rate| rate / 1e6))
+    })?;
+    let beside = ("with a window", &calm[..]);
+    table.add(
+        "Overload, 64-byte WRITEs: offered",
+        "Mpps",
+        &offered,
+        beside,
+        Target::None,
+    );
+    table.add(
+        "Of those executed, with go-back-N",
+        "Mpps",
+        &going_back,
+        beside,
+        Target::AtLeast(0.8),
+    );
+    table.add(
+        "Of those executed, with `--resync`",
+        "Mpps",
+        &resynchronised,
+        beside,
+        Target::AtLeast(0.8),
+    );
+
+    let [lossy, clean] = table.repeat(|| {
+        Ok([
+            goodput(network, "--fault drop,dir=both,rate=1%")?,
+            goodput(network, "")?,
+        ])
+    })?;
+    table.add(
+        "64 KiB WRITE, 1% loss each way",
+        "Gb/s",
+        &lossy,
+        ("no loss", &clean),
+        Target::AtLeast(0.5),
+    );
+    Ok(())
 }
