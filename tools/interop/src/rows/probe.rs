@@ -3,7 +3,8 @@
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
-use crate::lab::{IPV4, IPV6, Network};
+use crate::lab::{IPV4, IPV6, Network, repository};
+use crate::process::build_dir;
 use crate::table::Row;
 use crate::trial::Trial;
 
@@ -19,6 +20,7 @@ pub fn rows() -> Vec<Row> {
     };
     vec![
         row("write_bw", "write_bw", IPV4, "", 50),
+        Row::new("probe/with-peer", with_peer),
         row("read_bw", "read_bw", IPV4, "", 15),
         row("atomic_bw", "atomic_bw", IPV4, "", 10),
         row("send_bw", "send_bw", IPV4, "", 10),
@@ -31,6 +33,20 @@ pub fn rows() -> Vec<Row> {
             3,
         ),
     ]
+}
+
+fn with_peer(trial: &Trial<'_>) -> Result<()> {
+    let (tools, programs) = (repository("tools"), build_dir()?);
+    let line = format!(
+        "env PATH={}:/usr/sbin:/usr/bin {tools}/with-peer lab0 {} {} 1 {tools}/lab/rxe-lab guest",
+        programs.display(),
+        IPV4.host,
+        IPV4.guest,
+        tools = tools.display()
+    );
+    let output = trial.host(&line)?.succeed()?;
+    trial.note(output.lines().last().unwrap_or_default());
+    Ok(())
 }
 
 fn probe(trial: &Trial<'_>, test: &str, network: Network, options: &str, least: u64) -> Result<()> {

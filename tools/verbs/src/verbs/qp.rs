@@ -118,6 +118,9 @@ impl Qp {
         if send_cq.context != context || receive_cq.context != context {
             return invalid("the PD and the CQs belong to different contexts");
         }
+        if transport == Transport::Uc && wanted.srq.is_some() {
+            return invalid("a UC QP cannot have an SRQ");
+        }
         let cap = granted(wanted.cap, wanted.srq.is_some())?;
         let builder = operations
             .map(|operations| Builder::new(transport, operations))
