@@ -250,6 +250,7 @@ impl<'a> Frame<'a> {
         }
     }
 
+    #[inline(always)]
     fn roce_at(&self, offset: usize, len: usize, udp: Option<Udp>) -> Content<'a> {
         Content::Roce(Roce {
             frame: self.bytes,
@@ -260,6 +261,7 @@ impl<'a> Frame<'a> {
         })
     }
 
+    #[inline(always)]
     fn read_ethernet(&mut self, roce_port: u16) -> Result<Content<'a>, &'static str> {
         let header = Ethernet2HeaderSlice::from_slice(self.bytes).map_err(|_| "Ethernet")?;
         let (mut ether_type, mut offset, mut vlans) =
@@ -304,6 +306,7 @@ impl<'a> Frame<'a> {
         ))
     }
 
+    #[inline(always)]
     fn read_ip(
         &mut self,
         offset: usize,
@@ -335,6 +338,7 @@ impl<'a> Frame<'a> {
         }
     }
 
+    #[inline(always)]
     fn read_udp(&self, offset: usize, roce_port: u16) -> Result<Content<'a>, &'static str> {
         let header = UdpHeaderSlice::from_slice(&self.bytes[offset..]).map_err(|_| "UDP")?;
         let udp = Udp {
@@ -357,6 +361,7 @@ impl<'a> Frame<'a> {
 }
 
 /// The header, and whether this is a fragment after the first.
+#[inline(always)]
 fn read_ipv4(frame: &[u8], offset: usize) -> Option<(Ip, bool)> {
     let header = Ipv4HeaderSlice::from_slice(&frame[offset..]).ok()?;
     let ip = Ip {

@@ -1,8 +1,10 @@
 //! The invariant CRC: CRC-32 over a packet with the bits that routers change forced to one.
 
+use std::sync::LazyLock;
+
 use crc32fast::Hasher;
 
-use super::Bth;
+use super::{Ip, Udp};
 
 pub const LEN: usize = 4;
 /// Stands in for InfiniBand's local route header.
@@ -49,6 +51,14 @@ pub struct Layout {
 }
 
 impl Layout {
+    const fn plain(ipv4: bool) -> Layout {
+        Layout {
+            ipv4,
+            udp: true,
+            bth_offset: Ip::plain_header_len(ipv4) + Udp::LEN,
+        }
+    }
+
     /// In ascending order of offset.
     pub fn masks(self) -> impl Iterator<Item = Mask> {
         use Variant::*;
@@ -108,17 +118,26 @@ pub fn input(covered: &[u8], layout: Layout) -> Vec<u8> {
 pub fn compute(covered: &[u8], layout: Layout) -> u32 {
     // The shortest piece for which crc32fast uses carry-less multiplication.
     const HEAD: usize = 128;
-    const ROOM: usize = HEAD - PREFIX.len();
-    if layout.bth_offset + Bth::LEN > ROOM {
+    /// The state after the prefix, and the masks of plain IPv6 and IPv4 packets.
+    static USUAL: LazyLock<(Hasher, [[u8; HEAD]; 2])> = LazyLock::new(|| {
+        let mut after_prefix = Hasher::new();
+        after_prefix.update(&PREFIX);
+        let masks = [false, true].map(|ipv4| {
+            let mut mask = [0; HEAD];
+            Layout::plain(ipv4).apply(&mut mask);
+            mask
+        });
+        (after_prefix, masks)
+    });
+    if layout != Layout::plain(layout.ipv4) {
         return crc32fast::hash(&input(covered, layout));
     }
-    let (start, rest) = covered.split_at(covered.len().min(ROOM));
-    let mut head = [0xff; HEAD];
-    let head = &mut head[..PREFIX.len() + start.len()];
-    head[PREFIX.len()..].copy_from_slice(start);
-    layout.apply(&mut head[PREFIX.len()..]);
-    let mut crc = Hasher::new();
-    crc.update(head);
+    let (mut crc, mut head) = (USUAL.0.clone(), USUAL.1[usize::from(layout.ipv4)]);
+    let (start, rest) = covered.split_at(covered.len().min(HEAD));
+    head.iter_mut()
+        .zip(start)
+        .for_each(|(mask, byte)| *mask |= byte);
+    crc.update(&head[..start.len()]);
     crc.update(rest);
     crc.finalize()
 }

@@ -6,12 +6,14 @@ use std::thread;
 use crossbeam_channel::bounded;
 
 use crate::capture::{Error, Reader, Record};
-use crate::wire::{Frame, Icrc};
+use crate::wire::{Frame, Icrc, Mtu, Operation, Packet, Roce};
 
 const BATCHES: usize = 4;
 /// Small enough to stay in the cache.
 const BATCH_BYTES: usize = 256 << 10;
 const BATCH_RECORDS: usize = 1024;
+/// The headers, and all of a payload that the analyser looks at.
+const HEAD: usize = 256;
 
 #[derive(Default)]
 struct Batch {
@@ -27,9 +29,20 @@ struct Kept {
     icrc: Option<Icrc>,
 }
 
+/// A full packet of a WRITE or a READ response, behind plain headers.
+fn is_plain_data(roce: &Roce<'_>) -> bool {
+    let is_full = |packet: Packet<'_>| {
+        matches!(
+            packet.opcode().operation(),
+            Operation::Write | Operation::ReadResponse
+        ) && Mtu::from_bytes(packet.payload.len() as u64).is_some()
+    };
+    roce.offset < HEAD / 2 && roce.packet().is_ok_and(is_full)
+}
+
 impl Batch {
-    /// Says whether there may be more.
-    fn fill(&mut self, reader: &mut Reader<'_>, udp_port: u16) -> Result<bool, Error> {
+    /// Says whether there may be more. If it `cuts`, it keeps only the head of plain data.
+    fn fill(&mut self, reader: &mut Reader<'_>, udp_port: u16, cuts: bool) -> Result<bool, Error> {
         self.records.clear();
         self.bytes.clear();
         while self.bytes.len() < BATCH_BYTES && self.records.len() < BATCH_RECORDS {
@@ -38,7 +51,14 @@ impl Batch {
             };
             let frame = Frame::parse(record.bytes, record.start, udp_port);
             let start = self.bytes.len();
-            self.bytes.extend_from_slice(record.bytes);
+            let icrc = frame.roce().map(|roce| roce.icrc());
+            let is_bulk =
+                cuts && icrc == Some(Icrc::Good) && frame.roce().is_some_and(is_plain_data);
+            self.bytes.extend_from_slice(if is_bulk {
+                &record.bytes[..HEAD]
+            } else {
+                record.bytes
+            });
             self.records.push(Kept {
                 record: Record {
                     bytes: &[],
@@ -47,7 +67,7 @@ impl Batch {
                 },
                 bytes: start..self.bytes.len(),
                 comment: record.comment.map(str::to_owned),
-                icrc: frame.roce().map(|roce| roce.icrc()),
+                icrc,
             });
         }
         Ok(true)
@@ -72,7 +92,7 @@ pub fn relay(
     mut take: impl FnMut(&Record<'_>, Option<Icrc>) + Send,
 ) -> Result<(), Error> {
     let mut batch = Batch::default();
-    let mut has_more = batch.fill(reader, udp_port)?;
+    let mut has_more = batch.fill(reader, udp_port, false)?;
     batch.each(&mut take);
     if !has_more {
         return Ok(());
@@ -90,7 +110,7 @@ pub fn relay(
         // It ends the other thread when it is dropped, also by an error.
         let to_take = to_take;
         while has_more && let Ok(mut batch) = empty.recv() {
-            has_more = batch.fill(reader, udp_port)?;
+            has_more = batch.fill(reader, udp_port, true)?;
             to_take.send(batch).ok();
         }
         Ok(())
