@@ -35,7 +35,7 @@ pub mod probe {
 /// The device and the engine without the safe API's handles, for the C verbs library.
 pub mod raw {
     pub use crate::device::verbs::raw::{Driver, Notice, RawDevice, Watcher};
-    pub use crate::link::{Interface, LinkState};
+    pub use crate::link::{Interface, LinkState, OWN_GIDS, own_gids};
     pub use crate::transport::memory::Foreign;
     pub use crate::transport::{
         Action, Address, Bind, Completion, CqId, Data, Destination, DomainId, Engine, Event,

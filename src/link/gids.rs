@@ -1,4 +1,4 @@
-//! The GID tables of the kernel's RDMA devices, from sysfs.
+//! GID tables: our own device's, and those of the kernel's RDMA devices, from sysfs.
 
 use std::fs;
 use std::net::IpAddr;
@@ -15,6 +15,26 @@ pub struct GidEntry {
     pub address: IpAddr,
     pub roce_v2: bool,
     pub interface: String,
+}
+
+pub const OWN_GIDS: usize = 32;
+
+/// The first three places are always those of a link-local, an IPv4 and another IPv6 address.
+pub fn own_gids(addresses: &[IpAddr]) -> [Option<IpAddr>; OWN_GIDS] {
+    let (mut table, mut further) = ([None; OWN_GIDS], 3..OWN_GIDS);
+    for &address in addresses {
+        let usual = match address {
+            IpAddr::V6(address) if address.is_unicast_link_local() => 0,
+            IpAddr::V4(_) => 1,
+            IpAddr::V6(_) => 2,
+        };
+        if let Some(place) = table[usual].map_or(Some(usual), |_| further.next()) {
+            table[place] = Some(address);
+        }
+    }
+    // Programs take 0 if they are not told otherwise.
+    table[0] = table.into_iter().flatten().next();
+    table
 }
 
 /// The used entries of every device's Ethernet ports, in order.

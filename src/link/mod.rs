@@ -24,7 +24,7 @@ mod watch;
 
 pub use batch::Batch;
 pub use checks::{ErrorCounters, Intent, SYSFS, check, check_mtu};
-pub use gids::{GidEntry, kernel_gids};
+pub use gids::{GidEntry, OWN_GIDS, kernel_gids, own_gids};
 pub use interface::{Interface, LinkState};
 pub use knock::{Answer, Knock};
 pub use memory::MemoryLink;

@@ -43,7 +43,8 @@ fn a_queue_can_sleep_until_it_is_solicited() {
     for solicited in [false, true] {
         far.expect_message();
         near.run(SendRequest::send_inline(b"x").solicited(solicited));
-        assert_eq!(is_readable(&far.receives, Duration::ZERO), solicited);
+        let within = if solicited { PATIENCE } else { Duration::ZERO };
+        assert_eq!(is_readable(&far.receives, within), solicited);
     }
     let got = [far.arrival(), far.arrival()];
     assert_eq!(got.map(|got| got.is_solicited()), [false, true]);

@@ -3,23 +3,23 @@
 use std::net::IpAddr;
 
 use super::{Check, Health};
-use crate::link::{GidEntry, Interface};
+use crate::link::{GidEntry, Interface, own_gids};
 use crate::wire::Gid;
 
 const OWN_DEVICE: &str = "softroce0";
 
 /// Our own device's entries, then all those of each kernel device that has one for the interface.
 pub fn table(interface: &Interface, kernel: Vec<GidEntry>) -> Vec<GidEntry> {
-    let mut addresses = Vec::from_iter(
+    let addresses = Vec::from_iter(
         interface
             .addresses()
             .into_iter()
             .map(|(address, _)| address),
     );
-    addresses.sort_by_key(|address| (!Gid::from(*address).is_link_local(), address.is_ipv6()));
-    let own = addresses
+    let own = own_gids(&addresses)
         .into_iter()
         .zip(0..)
+        .filter_map(|(address, index)| Some((address?, index)))
         .map(|(address, index)| GidEntry {
             device: OWN_DEVICE.to_owned(),
             port: 1,

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
-use softroce::unstable::raw::Address;
+use softroce::unstable::raw::{Address, OWN_GIDS, own_gids};
 use softroce::verbs::GRH_LEN;
 
 use super::query::check_port;
@@ -16,28 +16,14 @@ use crate::object::{Ref, Users};
 
 const HOP_LIMIT: u8 = 64;
 
-/// The first three places are always those of a link-local, an IPv4 and another IPv6 address.
 #[derive(Clone, Copy)]
 pub struct Gids([Option<IpAddr>; Gids::LEN]);
 
 impl Gids {
-    pub const LEN: usize = 32;
+    pub const LEN: usize = OWN_GIDS;
 
     pub fn of(addresses: &[IpAddr]) -> Gids {
-        let (mut table, mut further) = ([None; Gids::LEN], 3..Gids::LEN);
-        for &address in addresses {
-            let usual = match address {
-                IpAddr::V6(address) if address.is_unicast_link_local() => 0,
-                IpAddr::V4(_) => 1,
-                IpAddr::V6(_) => 2,
-            };
-            if let Some(place) = table[usual].map_or(Some(usual), |_| further.next()) {
-                table[place] = Some(address);
-            }
-        }
-        // Programs take 0 if they are not told otherwise.
-        table[0] = table.into_iter().flatten().next();
-        Gids(table)
+        Gids(own_gids(addresses))
     }
 
     pub fn entries(self) -> impl Iterator<Item = (usize, IpAddr)> {
