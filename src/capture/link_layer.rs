@@ -52,6 +52,7 @@ impl LinkLayer {
     }
 
     /// The record for a frame of this layer that was `original_len` bytes long.
+    #[inline(always)]
     pub fn open(self, frame: &mut [u8], original_len: usize) -> Record<'_> {
         let mut about = Record::new(Start::Ethernet, &[]);
         let (header_len, start) = match self {

@@ -123,6 +123,7 @@ pub fn check_packet_len(len: usize, place: Place) -> Result<(), Error> {
     )))
 }
 
+#[inline]
 pub fn note_if_cut(present: usize, stored: usize, place: Place, remarks: &mut Remarks) {
     if present < stored {
         remarks.note(

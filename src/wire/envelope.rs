@@ -164,15 +164,11 @@ impl Envelope {
 /// What bytes 10 and 11 of an IPv4 header should hold, whatever they hold now.
 pub fn ipv4_checksum(header: &[u8]) -> u16 {
     // Word by word, since wider loads would stall on the fields that were just stored.
-    let words = header
-        .as_chunks()
-        .0
-        .iter()
-        .enumerate()
-        .filter(|(index, _)| *index != 5);
-    let sum: u32 = words
-        .map(|(_, word)| u32::from(u16::from_be_bytes(*word)))
-        .sum();
+    let sum_of = |bytes: &[u8]| -> u32 {
+        let words = bytes.as_chunks().0.iter();
+        words.map(|word| u32::from(u16::from_be_bytes(*word))).sum()
+    };
+    let sum = sum_of(&header[..10]) + sum_of(&header[12..20]) + sum_of(&header[20..]);
     let folded = (sum & 0xffff) + (sum >> 16);
     !((folded + (folded >> 16)) as u16)
 }

@@ -102,14 +102,35 @@ struct Row {
     operation: Operation,
     position: Position,
     extensions: &'static [Extension],
+    /// One bit for each of them.
+    extension_set: u16,
+    headers_len: u8,
 }
 
-const RESERVED: Row = Row {
-    name: "reserved",
-    operation: Operation::Reserved,
-    position: Position::Only,
-    extensions: &[],
-};
+impl Row {
+    const RESERVED: Row = Row::new("reserved", Operation::Reserved, Position::Only, &[]);
+
+    const fn new(
+        name: &'static str,
+        operation: Operation,
+        position: Position,
+        extensions: &'static [Extension],
+    ) -> Row {
+        let (mut extension_set, mut len, mut rest) = (0, super::Bth::LEN, extensions);
+        while let [extension, later @ ..] = rest {
+            extension_set |= 1 << *extension as u16;
+            (len, rest) = (len + extension.len(), later);
+        }
+        Row {
+            name,
+            operation,
+            position,
+            extensions,
+            extension_set,
+            headers_len: len as u8,
+        }
+    }
+}
 
 macro_rules! opcodes {
     ($($constant:ident = $value:literal, $name:literal, $operation:ident, $position:ident, $extensions:expr;)*) => {
@@ -118,13 +139,9 @@ macro_rules! opcodes {
         }
 
         static TABLE: [Row; 256] = {
-            let mut table = [RESERVED; 256];
-            $(table[Opcode::$constant.0 as usize] = Row {
-                name: $name,
-                operation: Operation::$operation,
-                position: Position::$position,
-                extensions: &$extensions,
-            };)*
+            let mut table = [Row::RESERVED; 256];
+            $(table[Opcode::$constant.0 as usize] =
+                Row::new($name, Operation::$operation, Position::$position, &$extensions);)*
             // UC has RC's SENDs and WRITEs.
             let mut low = 0;
             while low <= Opcode::WRITE_ONLY_IMM.0 as usize {
@@ -188,17 +205,12 @@ impl Opcode {
     }
 
     pub fn has(self, extension: Extension) -> bool {
-        self.extensions().contains(&extension)
+        self.row().extension_set >> extension as u16 & 1 != 0
     }
 
     /// The BTH and its extensions, in bytes.
     pub fn headers_len(self) -> usize {
-        super::Bth::LEN
-            + self
-                .extensions()
-                .iter()
-                .map(|extension| extension.len())
-                .sum::<usize>()
+        self.row().headers_len.into()
     }
 
     /// `None` for a CNP and for transports that are not spoken here.

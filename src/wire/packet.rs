@@ -121,41 +121,38 @@ impl Headers {
         }
     }
 
-    fn read_extension(&mut self, extension: Extension, bytes: &mut &[u8]) {
-        match extension {
-            Extension::Deth => {
-                self.deth = Some(Deth {
-                    qkey: bytes.get_u32(),
-                    source_qpn: Qpn::new(bytes.get_u32()),
-                });
-            }
-            Extension::Reth => {
-                self.reth = Some(Reth {
-                    va: bytes.get_u64(),
-                    rkey: bytes.get_u32(),
-                    len: bytes.get_u32(),
-                });
-            }
-            Extension::Atomic => {
-                self.atomic = Some(AtomicEth {
-                    va: bytes.get_u64(),
-                    rkey: bytes.get_u32(),
-                    swap_or_add: bytes.get_u64(),
-                    compare: bytes.get_u64(),
-                });
-            }
-            Extension::Aeth => {
+    /// `bytes` are the extensions. The fields are read in the order that they have on the wire.
+    #[inline(always)]
+    fn read(bth: Bth, mut bytes: &[u8]) -> Headers {
+        let has = |extension| bth.opcode.has(extension);
+        Headers {
+            bth,
+            deth: has(Extension::Deth).then(|| Deth {
+                qkey: bytes.get_u32(),
+                source_qpn: Qpn::new(bytes.get_u32()),
+            }),
+            feth: has(Extension::Feth).then(|| Feth::from_word(bytes.get_u32())),
+            reth: has(Extension::Reth).then(|| Reth {
+                va: bytes.get_u64(),
+                rkey: bytes.get_u32(),
+                len: bytes.get_u32(),
+            }),
+            atomic: has(Extension::Atomic).then(|| AtomicEth {
+                va: bytes.get_u64(),
+                rkey: bytes.get_u32(),
+                swap_or_add: bytes.get_u64(),
+                compare: bytes.get_u64(),
+            }),
+            aeth: has(Extension::Aeth).then(|| {
                 let word = bytes.get_u32();
-                self.aeth = Some(Aeth {
+                Aeth {
                     syndrome: Syndrome::from_byte((word >> 24) as u8),
                     msn: word & Psn::MAX,
-                });
-            }
-            Extension::AtomicAck => self.atomic_ack = Some(bytes.get_u64()),
-            Extension::Immediate => self.immediate = Some(bytes.get_u32()),
-            Extension::Invalidate => self.invalidate = Some(bytes.get_u32()),
-            Extension::Feth => self.feth = Some(Feth::from_word(bytes.get_u32())),
-            Extension::CnpReserved => bytes.advance(extension.len()),
+                }
+            }),
+            atomic_ack: has(Extension::AtomicAck).then(|| bytes.get_u64()),
+            immediate: has(Extension::Immediate).then(|| bytes.get_u32()),
+            invalidate: has(Extension::Invalidate).then(|| bytes.get_u32()),
         }
     }
 }
@@ -219,6 +216,7 @@ impl<'a> Packet<'a> {
     }
 
     /// Reads a packet of `len` bytes of which a capture kept only `bytes`.
+    #[inline(always)]
     pub fn parse_prefix(bytes: &'a [u8], len: usize) -> Result<Packet<'a>, Malformed> {
         if len < Bth::LEN {
             return Err(Malformed::TooShort {
@@ -237,13 +235,8 @@ impl<'a> Packet<'a> {
         };
         let payload_len = len.checked_sub(needed).ok_or(too_short)?;
         let (all_headers, rest) = bytes.split_at_checked(headers_len).ok_or(Malformed::Cut)?;
-        let mut headers = Headers::from(bth);
-        let mut extensions = &all_headers[Bth::LEN..];
-        for extension in bth.opcode.extensions() {
-            headers.read_extension(*extension, &mut extensions);
-        }
         Ok(Packet {
-            headers,
+            headers: Headers::read(bth, &all_headers[Bth::LEN..]),
             payload: &rest[..payload_len.min(rest.len())],
             payload_len,
         })

@@ -155,6 +155,22 @@ fn a_cut_or_damaged_frame_never_passes_for_another_packet() {
 }
 
 #[test]
+fn the_short_way_reads_a_frame_as_the_long_way_does() {
+    let mut random = seeded();
+    let write = Headers::new(Opcode::WRITE_ONLY, Qpn::new(5), Psn::new(9)).with_payload(&[1; 8]);
+    let whole = Envelope::between([198, 18, 0, 1].into(), [198, 18, 0, 2].into()).frame(&write);
+    for _ in 0..20_000 {
+        let mut bytes = whole[..random.usize(30..=whole.len())].to_vec();
+        for _ in 0..2 {
+            let at = random.usize(12..bytes.len().min(42));
+            bytes[at] ^= 1 << random.u8(..8);
+        }
+        let long = Frame::parse_any(&bytes, Start::Ethernet, ROCE_PORT);
+        assert_eq!(format!("{:?}", parse(&bytes)), format!("{long:?}"));
+    }
+}
+
+#[test]
 fn psns_wrap_and_split_into_two_halves() {
     let expected = Psn::new(0xff_ffff);
     assert_eq!((expected + 2).value(), 1);

@@ -9,207 +9,28 @@ use etherparse::{
     Ipv6ExtensionsSlice, Ipv6HeaderSlice, TcpHeaderSlice, UdpHeaderSlice,
 };
 
-use super::icrc::{self, Icrc, Layout};
-use super::{Mac, Malformed, Packet, ROCE_V1_ETHERTYPE, Vlan, Vlans};
-
-/// The header with which some bytes begin.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Start {
-    Ethernet,
-    Ip,
-    /// RoCE v1's network header.
-    Grh,
-    /// The bytes run from the BTH to the ICRC, which cannot be checked without the IP header.
-    Bth,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct Frame<'a> {
-    pub bytes: &'a [u8],
-    pub ethernet: Option<Ethernet>,
-    /// The IP header, or RoCE v1's GRH.
-    pub ip: Option<Ip>,
-    pub content: Content<'a>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Ethernet {
-    pub destination: Mac,
-    pub source: Mac,
-    pub vlans: Vlans,
-    pub ether_type: u16,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Ip {
-    /// Where the header starts in the frame.
-    pub offset: usize,
-    /// With options or extension headers.
-    pub header_len: usize,
-    /// The length of header and payload, as the header states it.
-    pub total_len: usize,
-    pub source: IpAddr,
-    pub destination: IpAddr,
-    pub protocol: u8,
-    /// DSCP and ECN.
-    pub traffic_class: u8,
-    pub hop_limit: u8,
-    pub flow_label: u32,
-    /// The header has IPv4's form. A GRH has IPv6's, whatever addresses it holds.
-    pub v4: bool,
-    /// Zero in IPv6.
-    pub id: u16,
-    /// Always true in IPv6.
-    pub dont_fragment: bool,
-    pub fragment: bool,
-}
-
-impl Ip {
-    pub const fn plain_header_len(v4: bool) -> usize {
-        if v4 { 20 } else { 40 }
-    }
-
-    /// IPv4 options or IPv6 extension headers.
-    pub const fn has_options(&self) -> bool {
-        self.header_len > Self::plain_header_len(self.v4)
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Udp {
-    /// Where the header starts in the frame.
-    pub offset: usize,
-    pub source_port: u16,
-    pub destination_port: u16,
-    /// The length of header and payload, as the header states it.
-    pub len: u16,
-    pub checksum: u16,
-}
-
-impl Udp {
-    pub const LEN: usize = 8;
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Tcp<'a> {
-    pub source_port: u16,
-    pub destination_port: u16,
-    pub sequence: u32,
-    pub syn: bool,
-    pub ack: bool,
-    pub fin: bool,
-    pub reset: bool,
-    /// As much as was captured.
-    pub payload: &'a [u8],
-}
-
-/// An ARP request or reply, or their IPv6 twins: a neighbour solicitation or advertisement.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Arp {
-    pub is_request: bool,
-    pub asker: IpAddr,
-    /// The address that is asked for, or answered for.
-    pub wanted: IpAddr,
-    /// The MAC of the frame's sender, where the message gives it.
-    pub mac: Option<Mac>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Icmp<'a> {
-    pub kind: u8,
-    pub code: u8,
-    /// What follows the eight-byte header: in an error, the start of the offending packet.
-    pub body: &'a [u8],
-}
-
-#[derive(Clone, Copy, Debug)]
-pub enum Content<'a> {
-    Roce(Roce<'a>),
-    /// To another port than RoCE's.
-    Udp(Udp),
-    Tcp(Tcp<'a>),
-    Arp(Arp),
-    Icmp(Icmp<'a>),
-    /// Another EtherType or IP protocol, or a fragment after the first.
-    Other,
-    /// The named header is cut short or is not what the one before it announced.
-    Unreadable(&'static str),
-}
-
-/// A RoCE packet within its frame.
-#[derive(Clone, Copy, Debug)]
-pub struct Roce<'a> {
-    frame: &'a [u8],
-    /// `None` when the bytes start at the BTH.
-    pub ip: Option<Ip>,
-    /// `None` for RoCE v1, and when the bytes start at the BTH.
-    pub udp: Option<Udp>,
-    /// Where the BTH starts in the frame.
-    pub offset: usize,
-    /// From the BTH to the end of the ICRC, as the length field states it. The frame's own
-    /// end says nothing: Ethernet padding or an FCS may follow.
-    pub len: usize,
-}
-
-impl<'a> Roce<'a> {
-    pub fn is_v1(&self) -> bool {
-        self.ip.is_some() && self.udp.is_none()
-    }
-
-    /// The same packet, taken to be of another length.
-    pub fn with_len(&self, len: usize) -> Roce<'a> {
-        Roce { len, ..*self }
-    }
-
-    /// Where the ICRC starts in the frame.
-    pub fn icrc_offset(&self) -> usize {
-        self.offset + self.len.saturating_sub(icrc::LEN)
-    }
-
-    /// From the BTH to the pad, as far as the frame holds it.
-    pub fn transport(&self) -> &'a [u8] {
-        &self.frame[self.offset..self.icrc_offset().min(self.frame.len())]
-    }
-
-    pub fn packet(&self) -> Result<Packet<'a>, Malformed> {
-        Packet::parse_prefix(self.transport(), self.icrc_offset() - self.offset)
-    }
-
-    pub fn layout(&self) -> Option<Layout> {
-        let ip = self.ip?;
-        Some(Layout {
-            ipv4: ip.v4,
-            udp: self.udp.is_some(),
-            bth_offset: self.offset - ip.offset,
-        })
-    }
-
-    /// From the IP header to the pad, if the frame holds all of it.
-    pub fn covered(&self) -> Option<&'a [u8]> {
-        self.frame.get(self.ip?.offset..self.icrc_offset())
-    }
-
-    pub fn icrc_on_wire(&self) -> Option<u32> {
-        let bytes = self.frame.get(self.icrc_offset()..self.offset + self.len)?;
-        Some(u32::from_le_bytes(bytes.try_into().ok()?))
-    }
-
-    pub fn icrc(&self) -> Icrc {
-        let (Some(on_wire), Some(covered), Some(layout)) =
-            (self.icrc_on_wire(), self.covered(), self.layout())
-        else {
-            return Icrc::Unchecked;
-        };
-        match icrc::compute(covered, layout) {
-            correct if correct == on_wire => Icrc::Good,
-            correct => Icrc::Bad { on_wire, correct },
-        }
-    }
-}
+use super::{Arp, Content, Ethernet, Frame, Icmp, Ip, Roce, Start, Tcp, Udp};
+use crate::wire::{Mac, ROCE_V1_ETHERTYPE, Vlan, Vlans};
 
 impl<'a> Frame<'a> {
     /// `roce_port` is the UDP destination port that counts as RoCE v2.
+    #[inline(always)]
     pub fn parse(bytes: &'a [u8], start: Start, roce_port: u16) -> Frame<'a> {
+        if start == Start::Ethernet
+            && let Some((ethernet, ip, udp)) = read_usual(bytes, roce_port)
+        {
+            return Frame {
+                bytes,
+                ethernet: Some(ethernet),
+                ip: Some(ip),
+                content: Content::Roce(Roce::in_datagram(bytes, Some(ip), udp)),
+            };
+        }
+        Self::parse_any(bytes, start, roce_port)
+    }
+
+    #[inline(never)]
+    pub(in crate::wire) fn parse_any(bytes: &'a [u8], start: Start, roce_port: u16) -> Frame<'a> {
         let mut frame = Frame {
             bytes,
             ethernet: None,
@@ -223,39 +44,18 @@ impl<'a> Frame<'a> {
                 frame.read_ip(0, v4, roce_port)
             }
             Start::Grh => frame.read_grh(0),
-            Start::Bth => Ok(frame.roce_at(0, bytes.len(), None)),
+            Start::Bth => Ok(frame.roce_at(0, bytes.len())),
         };
         frame.content = content.unwrap_or_else(Content::Unreadable);
         frame
     }
 
-    pub fn roce(&self) -> Option<&Roce<'a>> {
-        match &self.content {
-            Content::Roce(roce) => Some(roce),
-            _ => None,
-        }
-    }
-
-    /// The bytes without an FCS, if a right one follows the datagram that ends at `end`.
-    pub fn without_fcs(&self, end: usize) -> &'a [u8] {
-        match self.bytes.split_last_chunk() {
-            Some((rest, fcs))
-                if self.ethernet.is_some()
-                    && rest.len() >= end
-                    && crc32fast::hash(rest).to_le_bytes() == *fcs =>
-            {
-                rest
-            }
-            _ => self.bytes,
-        }
-    }
-
     #[inline(always)]
-    fn roce_at(&self, offset: usize, len: usize, udp: Option<Udp>) -> Content<'a> {
+    fn roce_at(&self, offset: usize, len: usize) -> Content<'a> {
         Content::Roce(Roce {
             frame: self.bytes,
             ip: self.ip,
-            udp,
+            udp: None,
             offset,
             len,
         })
@@ -266,7 +66,7 @@ impl<'a> Frame<'a> {
         let header = Ethernet2HeaderSlice::from_slice(self.bytes).map_err(|_| "Ethernet")?;
         let (mut ether_type, mut offset, mut vlans) =
             (header.ether_type().0, header.slice().len(), Vlans::NONE);
-        while Vlan::TPIDS.contains(&ether_type) {
+        while Vlan::TPIDS.map(|tpid| tpid == ether_type) != [false; 3] {
             let &[a, b, c, d] = self.bytes[offset..].first_chunk().ok_or("VLAN")?;
             vlans = vlans
                 .with(Vlan {
@@ -277,13 +77,7 @@ impl<'a> Frame<'a> {
             ether_type = u16::from_be_bytes([c, d]);
             offset += Vlan::LEN;
         }
-        let (destination, source) = (Mac(header.destination()), Mac(header.source()));
-        self.ethernet = Some(Ethernet {
-            destination,
-            source,
-            vlans,
-            ether_type,
-        });
+        self.ethernet = Some(ethernet_of(&header, vlans, ether_type));
         match EtherType(ether_type) {
             EtherType::IPV4 => self.read_ip(offset, true, roce_port),
             EtherType::IPV6 => self.read_ip(offset, false, roce_port),
@@ -302,7 +96,6 @@ impl<'a> Frame<'a> {
         Ok(self.roce_at(
             offset + grh.header_len,
             grh.total_len.saturating_sub(grh.header_len),
-            None,
         ))
     }
 
@@ -331,33 +124,68 @@ impl<'a> Frame<'a> {
         let payload = &self.bytes[offset..end.min(self.bytes.len())];
         match IpNumber(ip.protocol) {
             _ if is_later_fragment => Ok(Content::Other),
-            IpNumber::UDP => self.read_udp(offset, roce_port),
+            IpNumber::UDP => Ok(match read_udp(self.bytes, offset).ok_or("UDP")? {
+                udp if udp.destination_port == roce_port => {
+                    Content::Roce(Roce::in_datagram(self.bytes, self.ip, udp))
+                }
+                udp => Content::Udp(udp),
+            }),
             IpNumber::TCP => read_tcp(payload).map(Content::Tcp).ok_or("TCP"),
             IpNumber::ICMP | IpNumber::IPV6_ICMP => read_icmp(payload, &ip).ok_or("ICMP"),
             _ => Ok(Content::Other),
         }
     }
+}
 
+impl<'a> Roce<'a> {
     #[inline(always)]
-    fn read_udp(&self, offset: usize, roce_port: u16) -> Result<Content<'a>, &'static str> {
-        let header = UdpHeaderSlice::from_slice(&self.bytes[offset..]).map_err(|_| "UDP")?;
-        let udp = Udp {
-            offset,
-            source_port: header.source_port(),
-            destination_port: header.destination_port(),
-            len: header.length(),
-            checksum: header.checksum(),
-        };
-        Ok(if udp.destination_port == roce_port {
-            self.roce_at(
-                offset + Udp::LEN,
-                usize::from(udp.len).saturating_sub(Udp::LEN),
-                Some(udp),
-            )
-        } else {
-            Content::Udp(udp)
-        })
+    fn in_datagram(frame: &'a [u8], ip: Option<Ip>, udp: Udp) -> Roce<'a> {
+        Roce {
+            frame,
+            ip,
+            udp: Some(udp),
+            offset: udp.offset + Udp::LEN,
+            len: usize::from(udp.len).saturating_sub(Udp::LEN),
+        }
     }
+}
+
+/// RoCE in untagged IPv4, read in a straight line so that its fields stay in registers.
+#[inline(always)]
+fn read_usual(frame: &[u8], roce_port: u16) -> Option<(Ethernet, Ip, Udp)> {
+    let header = Ethernet2HeaderSlice::from_slice(frame)
+        .ok()
+        .filter(|header| header.ether_type() == EtherType::IPV4)?;
+    let (ip, _) = read_ipv4(frame, header.slice().len())
+        .filter(|(ip, _)| !ip.fragment && ip.protocol == IpNumber::UDP.0)?;
+    let udp = read_udp(frame, ip.offset + ip.header_len)?;
+    (udp.destination_port == roce_port).then_some((
+        ethernet_of(&header, Vlans::NONE, EtherType::IPV4.0),
+        ip,
+        udp,
+    ))
+}
+
+#[inline(always)]
+fn ethernet_of(header: &Ethernet2HeaderSlice<'_>, vlans: Vlans, ether_type: u16) -> Ethernet {
+    Ethernet {
+        destination: Mac(header.destination()),
+        source: Mac(header.source()),
+        vlans,
+        ether_type,
+    }
+}
+
+#[inline(always)]
+fn read_udp(frame: &[u8], offset: usize) -> Option<Udp> {
+    let header = UdpHeaderSlice::from_slice(&frame[offset..]).ok()?;
+    Some(Udp {
+        offset,
+        source_port: header.source_port(),
+        destination_port: header.destination_port(),
+        len: header.length(),
+        checksum: header.checksum(),
+    })
 }
 
 /// The header, and whether this is a fragment after the first.
