@@ -187,7 +187,7 @@ impl Watch {
             path: path.unwrap_or_default(),
             qpn: None,
         };
-        let mut judge = Judge::new(findings, subject, observation.place);
+        let judge = &mut Judge::new(findings, subject, observation.place);
         if !matches!(frame.content, Content::Arp(_)) {
             self.surroundings.note_sent(subject.path);
         }
@@ -198,10 +198,10 @@ impl Watch {
         match (frame.content, frame.ip) {
             (Content::Arp(arp), _) => self.surroundings.take_arp(arp, judge.place),
             (Content::Icmp(icmp), Some(ip)) => {
-                surroundings::take_icmp(icmp, &ip, self.udp_port, &mut judge)
+                surroundings::take_icmp(icmp, &ip, self.udp_port, judge)
             }
             (Content::Tcp(tcp), Some(ip)) => {
-                let is_handshake = self.tcp.observe(&ip, &tcp, &mut self.tracker, &mut judge);
+                let is_handshake = self.tcp.observe(&ip, &tcp, &mut self.tracker, judge);
                 if let Some(ethernet) = observation.link_of(&frame).filter(|_| is_handshake) {
                     self.surroundings.note_mac(ip.source, ethernet.source);
                 }
@@ -220,7 +220,7 @@ impl Watch {
         &mut self,
         frame: &Frame<'a>,
         observation: &'a Observation<'a>,
-        mut judge: Judge<'a>,
+        judge: &mut Judge<'a>,
     ) -> Option<Seat> {
         let roce = frame.roce()?;
         let icrc = observation.icrc.unwrap_or_else(|| roce.icrc());
@@ -233,10 +233,10 @@ impl Watch {
         }
         let bth = frame.bytes.get(roce.offset..).and_then(Bth::parse);
         judge.subject.qpn = bth.map(|bth| bth.dest_qpn);
-        let id = self.tracker.flow_of(&mut judge);
+        let id = self.tracker.flow_of(judge);
         judge.flow = Some(id);
         judge.since = judge.findings.touched.len();
-        self.judge_roce(frame, icrc, id, &mut judge);
+        self.judge_roce(frame, icrc, id, judge);
         let flow = self.tracker.flows.get_mut(id)?;
         flow.last = judge.place;
         for key in &judge.findings.touched {
@@ -253,7 +253,7 @@ impl Watch {
         &mut self,
         frames: &[Vec<u8>],
         whole: &Observation<'_>,
-        mut judge: Judge<'_>,
+        judge: &mut Judge<'_>,
     ) -> Option<Seat> {
         self.has_coalesced = true;
         judge.mention(Rule::CaptureCoalesced, None, || {
@@ -314,14 +314,17 @@ impl Watch {
         habits::watch_envelope(frame, &roce, judge);
 
         let flow = self.tracker.flows.get_mut(id)?;
-        let packet = match flow.integrity.packet(frame, &roce) {
+        let bare;
+        let parsed = flow.integrity.packet(frame, &roce);
+        let packet = match &parsed {
             _ if is_fragment => return None,
             Ok(packet) => packet,
             Err(Malformed::Cut) => {
                 flow.unknowns |= Unknowns::HEADERS;
-                framing::bare_packet(&roce)?
+                bare = framing::bare_packet(&roce)?;
+                &bare
             }
-            Err(malformed) => return judge.violation(malformed.into(), Vec::new).map(drop),
+            &Err(malformed) => return judge.violation(malformed.into(), Vec::new).map(drop),
         };
         let arrived = Arrived {
             flow: id,
@@ -331,9 +334,9 @@ impl Watch {
         };
         let is_new_request = self.tracker.follow(&arrived, judge)?;
         match self.tracker.flows.get(id)?.seat.filter(|_| is_new_request) {
-            Some(sender) => self.cm.overhear(sender, &packet, &mut self.tracker, judge),
+            Some(sender) => self.cm.overhear(sender, packet, &mut self.tracker, judge),
             None if packet.headers.bth.dest_qpn == Qpn::MANAGEMENT && is_sound => {
-                self.cm.observe(&packet, &mut self.tracker, judge);
+                self.cm.observe(packet, &mut self.tracker, judge);
             }
             None => {}
         }

@@ -87,14 +87,15 @@ impl Flow {
         if packet.opcode().operation() == Operation::Write && packet.opcode().position().starts() {
             self.dma_len = packet.headers.reth.map(|reth| reth.len);
         }
-        let mut meant = *packet;
+        let mut mended = None;
         if failures(&REQUEST_CHECKS, packet, &facts).next().is_some() {
             match request::opcode_known(packet, &facts).violation() {
                 // With no known headers, the other checks have nothing to go by.
                 Some(violation) => self.blame_shape(violation, packet, judge),
                 None => {
-                    self.mend_shape(&mut meant, &facts, judge);
-                    self.judge_faulty(&meant, facts, memory, judge);
+                    let meant = mended.insert(*packet);
+                    self.mend_shape(meant, &facts, judge);
+                    self.judge_faulty(meant, facts, memory, judge);
                 }
             }
         } else if let Some(region) = region {
@@ -102,7 +103,8 @@ impl Flow {
         }
         self.note_unknowns(packet);
         if let Some(admitted) = admitted {
-            let open = facts.message.unwrap_or_default().after(&meant);
+            let meant = mended.as_ref().unwrap_or(packet);
+            let open = facts.message.unwrap_or_default().after(meant);
             let is_known = packet.opcode().operation() != Operation::Reserved;
             self.stream
                 .record(admitted, is_known.then_some(open), conditions.depth, judge);

@@ -17,7 +17,7 @@ use crate::wire::{Mtu, Operation, Packet, Qpn, Transport};
 #[derive(Clone, Copy, Debug)]
 pub struct Arrived<'a> {
     pub flow: FlowId,
-    pub packet: Packet<'a>,
+    pub packet: &'a Packet<'a>,
     pub ip_id: u16,
     /// Its bytes are as the sender made them, as far as anyone can tell.
     pub is_sound: bool,
@@ -34,7 +34,7 @@ impl Arrived<'_> {
 impl Tracker {
     /// Returns whether it is a request that was not seen before.
     pub fn follow(&mut self, arrived: &Arrived<'_>, judge: &mut Judge<'_>) -> Option<bool> {
-        let (id, packet) = (arrived.flow, &arrived.packet);
+        let (id, packet) = (arrived.flow, arrived.packet);
         let opcode = packet.opcode();
         let flow = self.flows.get_mut(id)?;
         if opcode.operation() == Operation::Cnp {
@@ -90,7 +90,7 @@ impl Tracker {
     }
 
     fn follow_request(&mut self, arrived: &Arrived<'_>, judge: &mut Judge<'_>) -> Option<bool> {
-        let (id, packet) = (arrived.flow, &arrived.packet);
+        let (id, packet) = (arrived.flow, arrived.packet);
         let sent = Sent::of(packet, arrived.is_sound, arrived.ip_id, judge.place.frame);
         self.reconsider(arrived, &sent, judge);
         self.learn_transport(arrived);
@@ -152,7 +152,7 @@ impl Tracker {
                 closed_at
             };
             if let Some(placement) =
-                self.by_likeness(judge.subject.path, &arrived.packet, later_than)
+                self.by_likeness(judge.subject.path, arrived.packet, later_than)
             {
                 self.unseat(id, judge);
                 self.seat(id, placement, judge);
@@ -205,14 +205,14 @@ impl Tracker {
             self.unseat(partner, judge);
         }
         self.close(seat.connection, judge);
-        let placement = self.infer(&arrived.packet, judge);
+        let placement = self.infer(arrived.packet, judge);
         self.seat(id, placement, judge);
         self.flows.get_mut(id)?.stream = stream;
         None
     }
 
     fn follow_response(&mut self, arrived: &Arrived<'_>, judge: &mut Judge<'_>) -> Option<()> {
-        let (id, mut packet) = (arrived.flow, arrived.packet);
+        let (id, mut packet) = (arrived.flow, *arrived.packet);
         self.learn_transport(arrived);
         let flow = self.flows.get_mut(id)?;
         flow.responses += 1;
