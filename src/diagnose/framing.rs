@@ -4,7 +4,7 @@ use super::findings::{Claim, Findings, Tally};
 use super::flows::Flow;
 use super::judge::Judge;
 use super::{FindingKey, Observation, Reason, causes, icrc::Search};
-use crate::rules::framing::{Arrival, FRAME_CHECKS, icrc_right};
+use crate::rules::framing::{self, Arrival, FRAME_CHECKS, icrc_right};
 use crate::rules::{Rule, Severity, Violation};
 use crate::wire::{Bth, Frame, Headers, Icrc, Malformed, Packet, Roce, icrc};
 
@@ -100,6 +100,9 @@ pub fn judge_frame<'a>(
         own_mac: observation.own_mac,
         wire_len: observation.wire_len,
     };
+    if framing::passes(frame, roce, &arrival) {
+        return *roce;
+    }
     let is_receiver = observation.own_mac.is_some();
     let mut meant = *roce;
     for check in FRAME_CHECKS {

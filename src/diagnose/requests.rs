@@ -10,7 +10,7 @@ use super::{Origin, causes};
 use crate::rules::delivery::DELIVERY_CHECKS;
 use crate::rules::request::{self, REQUEST_CHECKS};
 use crate::rules::{
-    Cause, Evidence, Facts, OpenMessage, PacketCheck, ReadLoad, Receive, Rule, Violation,
+    Cause, Evidence, Facts, OpenMessage, ReadLoad, Receive, Rule, Violation, passes,
 };
 use crate::wire::{DEFAULT_PKEY, Extension, Mtu, Opcode, Operation, Packet, Position, Transport};
 
@@ -42,7 +42,11 @@ impl Flow {
             qkey: terms.receiver().qkey,
             ..Facts::default()
         };
-        for violation in failures(&DELIVERY_CHECKS, packet, &facts) {
+        if passes(&DELIVERY_CHECKS, packet, &facts) {
+            return;
+        }
+        let checks = DELIVERY_CHECKS.iter();
+        for violation in checks.filter_map(|check| check(packet, &facts).violation()) {
             let key = judge.violation(violation, || causes::of_violation(violation, None, 0));
             if violation.rule() == Rule::PkeyMismatch && !is_firm {
                 self.stream.presume(key, bth.psn);
@@ -88,7 +92,7 @@ impl Flow {
             self.dma_len = packet.headers.reth.map(|reth| reth.len);
         }
         let mut mended = None;
-        if failures(&REQUEST_CHECKS, packet, &facts).next().is_some() {
+        if !passes(&REQUEST_CHECKS, packet, &facts) {
             match request::opcode_known(packet, &facts).violation() {
                 // With no known headers, the other checks have nothing to go by.
                 Some(violation) => self.blame_shape(violation, packet, judge),
@@ -266,22 +270,12 @@ impl Flow {
     }
 }
 
-fn failures<'a>(
-    checks: &'a [PacketCheck],
-    packet: &'a Packet<'a>,
-    facts: &'a Facts,
-) -> impl Iterator<Item = Violation> + 'a {
-    checks
-        .iter()
-        .filter_map(|check| check(packet, facts).violation())
-}
-
 fn fits_lengths(packet: &Packet<'_>, facts: &Facts) -> bool {
     let checks = [
         request::payload_fits_opcode,
         request::payload_fits_dma_length,
     ];
-    failures(&checks, packet, facts).next().is_none()
+    passes(&checks, packet, facts)
 }
 
 /// A mistake in the run of First, Middle and Last that shows as a wrong length.

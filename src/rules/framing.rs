@@ -1,6 +1,6 @@
 //! What a frame must satisfy before its BTH is looked at. A NIC drops a failure silently.
 
-use super::{Check, Violation};
+use super::{Check, Violation, none_fails};
 use crate::wire::{Frame, Icrc, Mac, Roce, ipv4_checksum};
 
 /// What the frame's bytes do not tell.
@@ -24,9 +24,22 @@ pub const FRAME_CHECKS: [FrameCheck; 6] = [
     lengths_agree,
 ];
 
+/// The quick way to know that [`apply`] would find nothing.
+#[inline]
+pub fn passes(frame: &Frame<'_>, roce: &Roce<'_>, arrival: &Arrival) -> bool {
+    none_fails(
+        &FRAME_CHECKS,
+        #[inline(always)]
+        |check| check(frame, roce, arrival),
+    )
+}
+
 /// Applies every frame check, up to the first that fails.
 #[inline]
 pub fn apply(frame: &Frame<'_>, roce: &Roce<'_>, arrival: &Arrival) -> Result<(), Violation> {
+    if passes(frame, roce, arrival) {
+        return Ok(());
+    }
     FRAME_CHECKS
         .iter()
         .try_for_each(|check| check(frame, roce, arrival).into_result())

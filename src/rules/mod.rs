@@ -60,9 +60,43 @@ impl Check {
     }
 }
 
+/// Whether none fails. It is written out because the compiler keeps a loop, and then calls each
+/// check through a pointer and builds violations that nobody reads.
+#[inline(always)]
+fn none_fails<C, const N: usize>(checks: &[C; N], run: impl Fn(&C) -> Check) -> bool {
+    const { assert!(N <= 16) };
+    macro_rules! at {
+        ($($index:literal)*) => {
+            $((N <= $index || !matches!(run(&checks[$index % N]), Check::Fail(_))))&&*
+        };
+    }
+    at!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15)
+}
+
+/// The quick way to know that [`apply`] would find nothing.
+#[inline(always)]
+pub fn passes<const N: usize>(
+    checks: &[PacketCheck; N],
+    packet: &Packet<'_>,
+    facts: &Facts,
+) -> bool {
+    none_fails(
+        checks,
+        #[inline(always)]
+        |check| check(packet, facts),
+    )
+}
+
 /// Applies checks in order, up to the first that fails.
-#[inline]
-pub fn apply(checks: &[PacketCheck], packet: &Packet<'_>, facts: &Facts) -> Result<(), Violation> {
+#[inline(always)]
+pub fn apply<const N: usize>(
+    checks: &[PacketCheck; N],
+    packet: &Packet<'_>,
+    facts: &Facts,
+) -> Result<(), Violation> {
+    if passes(checks, packet, facts) {
+        return Ok(());
+    }
     checks
         .iter()
         .try_for_each(|check| check(packet, facts).into_result())

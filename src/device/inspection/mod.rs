@@ -35,6 +35,7 @@ impl Inspection {
     }
 
     /// `None` for a record that is not to be judged.
+    #[inline(always)]
     fn observe(&mut self, record: &Record<'_>, icrc: Option<Icrc>) -> Option<Annotation<'_>> {
         if record.dropped_before > 0 {
             self.analyser.gap();

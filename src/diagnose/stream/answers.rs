@@ -66,10 +66,12 @@ impl Stream {
         else {
             return true;
         };
-        let floor = self
-            .numbering
-            .start
-            .map_or(oldest.at - FAR, |start| start - 1);
+        let floor = match self.numbering.start {
+            Some(start) => start - 1,
+            // Most answers are for the newest request, and the oldest has long left the cache.
+            None if at == next - 1 => at,
+            None => oldest.at - FAR,
+        };
         let is_near = (floor..next + FAR).contains(&at);
         if is_positive && (at >= next || !is_near) {
             self.answers.one_beyond += u64::from(at == next);
