@@ -15,7 +15,7 @@ use crate::device::target::{Identity, Setup};
 use crate::link::{
     ErrorCounters, Filter, Interface, KernelTcp, Link, LinkEvent, OwnStack, check_mtu,
 };
-use crate::wire::{Frame, Mtu, Start};
+use crate::wire::{Content, Frame, Mtu, Start};
 
 /// How many frames are taken before any answer is sent.
 const BUDGET: usize = 64;
@@ -151,6 +151,7 @@ impl Live {
             responder,
             stack,
             link,
+            next_chores,
             ..
         } = self;
         let udp_port = responder.host.target.policy().udp_port;
@@ -159,12 +160,16 @@ impl Live {
             let frame = Frame::parse(received.frame, Start::Ethernet, udp_port);
             responder.handle_frame(now, &frame, &received);
             if let Some(stack) = stack.as_mut().filter(|_| frame.roce().is_none()) {
-                stack.receive(
+                let is_ours = stack.receive(
                     &frame,
                     received.checksum_offloaded,
                     now,
                     &mut responder.host.target.framer.frames,
                 );
+                // Nothing else would wake us for what now waits in the stack.
+                if is_ours && matches!(frame.content, Content::Tcp(_)) {
+                    *next_chores = Duration::ZERO;
+                }
             }
             taken += 1;
             if taken <= ANSWERED_SINGLY {
@@ -359,5 +364,53 @@ impl Live {
             }));
         }
         Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use etherparse::PacketBuilder;
+
+    use super::*;
+    use crate::device::responder::journal::Journal;
+    use crate::device::responder::{Host, Sessions};
+    use crate::device::target::{Policy, Target};
+    use crate::link::{Batch, MemoryLink};
+    use crate::wire::{Mac, Mtu};
+
+    #[test]
+    fn a_segment_for_our_stack_makes_the_chores_due_before_any_sleep() {
+        let (macs, own) = (
+            [Mac([2, 0, 0, 0, 0, 1]), Mac([2, 0, 0, 0, 0, 2])],
+            [198, 18, 0, 1],
+        );
+        let (link, mut peer) = MemoryLink::pair(macs, 1500, 8).unwrap();
+        let target = Target::new(Policy::around(&Default::default()));
+        let (journal, _reader) = Journal::new(false);
+        let responder = Responder::new(
+            Host::new(target, journal, Mtu::Mtu1024),
+            Sessions::default(),
+        );
+        let stack = OwnStack::new(macs[0], &[own.into()], 1500, 1).unwrap();
+        let mut live = Live::new(
+            responder,
+            Box::new(link),
+            Some(stack),
+            Handshakes::OwnStack,
+            None,
+        )
+        .unwrap();
+
+        for (destination, next_chores) in [([198, 18, 0, 3], CHORES), (own, Duration::ZERO)] {
+            live.do_chores(Duration::ZERO).unwrap();
+            let segment = PacketBuilder::ethernet2(macs[1].0, macs[0].0)
+                .ipv4([198, 18, 0, 2], destination, 64)
+                .tcp(40000, 18515, 1, 1000);
+            let mut frames = Batch::new();
+            frames.push_with(|frame| segment.write(frame, b"hello").unwrap());
+            peer.send(&frames).unwrap();
+            live.exchange_frames(Duration::ZERO, BUDGET).unwrap();
+            assert_eq!(live.next_chores, next_chores);
+        }
     }
 }
