@@ -1,5 +1,8 @@
 //! The flows that are being followed: all packets from one address to one queue pair.
 
+use std::cmp::Reverse;
+use std::collections::VecDeque;
+
 use rustc_hash::FxHashMap;
 
 use super::findings::Findings;
@@ -12,7 +15,8 @@ use super::unknowns::Unknowns;
 use super::{FindingKey, Path, Place, Reason, Seat, Subject};
 use crate::wire::{Mtu, Psn, Qpn, Transport};
 
-pub const MAX_FLOWS: usize = 1 << 14;
+/// A connection has two.
+pub const MAX_FLOWS: usize = 1 << 15;
 /// How many flows between the same two addresses are searched for a partner.
 const MAX_NEIGHBOURS: usize = 1024;
 /// How many requests all flows together remember, and the bounds for one.
@@ -170,7 +174,8 @@ pub struct Flows {
     slots: Vec<Option<Box<Flow>>>,
     free: Vec<u32>,
     by_subject: FxHashMap<Subject, FlowId>,
-    by_path: FxHashMap<Path, Vec<FlowId>>,
+    /// Oldest first.
+    by_path: FxHashMap<Path, VecDeque<FlowId>>,
     serial: u32,
 }
 
@@ -200,7 +205,7 @@ impl Flows {
         };
         self.slots[slot as usize] = Some(Box::new(Flow::new(id, subject, place)));
         self.by_subject.insert(subject, id);
-        self.by_path.entry(subject.path).or_default().push(id);
+        self.by_path.entry(subject.path).or_default().push_back(id);
         id
     }
 
@@ -209,7 +214,10 @@ impl Flows {
         self.free.push(id.slot);
         self.by_subject.remove(&flow.subject);
         let neighbours = self.by_path.entry(flow.subject.path).or_default();
-        neighbours.retain(|other| *other != id);
+        let age = |id: &FlowId| Reverse(self.serial.wrapping_sub(id.serial));
+        if let Ok(place) = neighbours.binary_search_by_key(&age(&id), age) {
+            neighbours.remove(place);
+        }
         if neighbours.is_empty() {
             self.by_path.remove(&flow.subject.path);
         }
