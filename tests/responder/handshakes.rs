@@ -1,8 +1,10 @@
-//! Hand-made perftest clients, right and wrong, against a responder with no options.
+//! Hand-made perftest and pingpong clients, right and wrong, against a responder with no options.
 
 use std::io::{Read, Write};
 use std::net::{IpAddr, TcpStream};
 use std::time::Duration;
+
+use softroce::unstable::wire::{Headers, Opcode, Psn, Qpn};
 
 use crate::bench::{OURS, Responder, Sender, errors, wire_up};
 use crate::testing::namespace::in_namespace;
@@ -258,5 +260,25 @@ fn a_malformed_record_is_named_with_its_byte() {
             .unwrap();
         responder.says("is wrong at byte 14", 1);
         assert_eq!(responder.stop()["rules"]["handshake.failed"], 1);
+    });
+}
+
+#[test]
+fn a_ping_that_overtakes_the_end_of_its_handshake_is_echoed() {
+    in_namespace(|| {
+        wire_up();
+        let (mut responder, mut sender) = (Responder::start(""), Sender::new());
+        let mut client = Client::connect(usize::MAX);
+        let record = client.exchange(b"0000:0000a7:3c5a01:00000000000000000000ffffc6120002\0");
+        let qpn = u32::from_str_radix(str::from_utf8(&record[5..11]).unwrap(), 16).unwrap();
+        let ping = Headers::new(Opcode::SEND_ONLY, Qpn::new(qpn), Psn::new(PSN));
+        sender.send(&sender.envelope.frame(&ping.with_payload(b"ping")));
+        let echo = sender.answer().bth;
+        assert_eq!(
+            (echo.opcode, echo.dest_qpn),
+            (Opcode::SEND_ONLY, Qpn::new(QPN))
+        );
+        client.stream.write_all(b"done\0").unwrap();
+        assert_eq!(responder.stop()["outcomes"]["executed"], 1);
     });
 }

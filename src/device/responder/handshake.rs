@@ -166,10 +166,7 @@ impl Handshake {
             ServerStep::Report(report) => {
                 host.say(Notice::note(format!("{peer} reports {} messages of {} bytes", report.iterations, report.size)));
             }
-            ServerStep::PingpongStarts => {
-                self.qps.iter().for_each(|qpn| roles.assign(*qpn, Role::Echo));
-                self.phase = Phase::Streaming;
-            }
+            ServerStep::PingpongStarts => self.phase = Phase::Streaming,
             ServerStep::End { early: true } => {
                 let message = format!("{peer} closed the handshake early; a real server would exit now, but its QPs stay open here");
                 host.say(Notice::warning(message));
@@ -215,7 +212,10 @@ impl Handshake {
             host.set_up_or_warn(Setup::Qp(self.plan(request, &record, peer, origin, host)));
             self.qps.push(record.qpn);
         }
-        if origin == Origin::Perftest {
+        if origin == Origin::Pingpong {
+            // Already now, since its first message may overtake the end of its handshake.
+            roles.assign(record.qpn, Role::Echo);
+        } else {
             (record.va, record.rkey) = (numbers.va, numbers.rkey);
             self.make_region(&record, request.page_size, host);
             let unknowns = self.expectation.unknowns();
