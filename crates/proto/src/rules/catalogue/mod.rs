@@ -1,9 +1,5 @@
 //! Every identifier that a report can carry, with its texts. An identifier never changes.
 
-mod basis;
-mod causes;
-mod rules;
-
 use std::fmt;
 
 pub use basis::Basis;
@@ -28,9 +24,27 @@ impl fmt::Display for Severity {
     }
 }
 
-/// Declares an enum with one `$entry` for each variant. An entry has an `id`.
+/// Holds one file's entries, as a macro that appends them to the input of `catalogue!`.
+macro_rules! topic {
+    ($($entries:tt)*) => { topic_with_dollar! { ($) $($entries)* } };
+}
+
+// A macro that defines a macro must be given the `$` of the inner one.
+macro_rules! topic_with_dollar {
+    (($d:tt) $($entries:tt)*) => {
+        macro_rules! append {
+            ($d($d before:tt)*) => { catalogue! { $d($d before)* $($entries)* } };
+        }
+        pub(super) use append;
+    };
+}
+
+/// Declares an enum with one `$entry` for each variant of the listed topics. An entry has an `id`.
 macro_rules! catalogue {
-    ($(#[$doc:meta])* $name:ident, $entry:ident; $($variant:ident { $($field:ident: $value:expr),* $(,)? })*) => {
+    ([$topic:ident $($topics:ident)*] $($rest:tt)*) => {
+        $topic::append! { [$($topics)*] $($rest)* }
+    };
+    ([] $(#[$doc:meta])* $name:ident, $entry:ident; $($variant:ident { $($field:ident: $value:expr),* $(,)? })*) => {
         $(#[$doc])*
         #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
         pub enum $name {
@@ -67,7 +81,10 @@ macro_rules! catalogue {
         }
     };
 }
-use catalogue;
+
+mod basis;
+mod causes;
+mod rules;
 
 #[cfg(test)]
 mod tests {
