@@ -137,6 +137,10 @@ impl Attributes {
                 "the RNR timer is {code}, and can be at most 31"
             )));
         }
+        if let Some(asked) = self.mtu.filter(|asked| *asked > driver.mtu()) {
+            let link = driver.mtu();
+            return Err(VerbError::MtuTooLarge { asked, link }.explain());
+        }
         let peer_qpn = checked("the peer's QPN", self.peer_qpn)?.map(Qpn::new);
         Ok(QpChange {
             access: self.access,

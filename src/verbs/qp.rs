@@ -189,7 +189,7 @@ impl QueuePair {
                 ..driver.unconnected(self.qpn)?
             });
             // Beforehand, so that a bad value does not leave it half way.
-            (all.validate(self.transport(), QpState::ReadyToSend, driver.mtu()))
+            (all.validate(self.transport(), QpState::ReadyToSend))
                 .and_then(|()| {
                     management::bring_up(
                         &mut driver.endpoint.engine,

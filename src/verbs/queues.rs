@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use softroce_io::Flag;
 
+use super::driver::Driver;
 use super::error::{Explain, Result};
 use super::work::post_each;
 use super::{Completion, Device, Domain, Error, ReceiveRequest};
@@ -61,14 +62,14 @@ impl CompletionQueue {
         let before = into.len();
         // Whoever has asked for the descriptor is likely to sleep on it next.
         let will_spin = !self.0.watched.is_completed();
-        self.device().0.poll(
-            |_| true,
-            will_spin,
-            |driver| {
-                driver.take_completions(self.engine_id(), max, |completion| into.push(completion))
-            },
-        )?;
-        Ok(into.len() - before)
+        let mut outcome = Ok(());
+        let take = |driver: &mut Driver| {
+            outcome =
+                driver.take_completions(self.engine_id(), max, |completion| into.push(completion));
+            into.len() - before
+        };
+        let count = self.device().0.poll_cq(|_| true, will_spin, take);
+        outcome.map(|()| count)
     }
 
     /// Takes the oldest completion, sleeping up to `timeout` until there is one. A completion that

@@ -42,10 +42,16 @@ impl RawDevice {
 
     /// Gives the data path a turn before `call`, which must make nothing due, unless `cq` has
     /// completions already. Unless the caller `may_sleep` next, the device's thread leaves the link to it.
-    pub fn poll<T>(&self, may_sleep: bool, cq: CqId, call: impl FnOnce(&mut Driver) -> T) -> T {
+    /// `call` returns how many completions it took.
+    pub fn poll(
+        &self,
+        may_sleep: bool,
+        cq: CqId,
+        call: impl FnOnce(&mut Driver) -> usize,
+    ) -> usize {
         let will_spin = !may_sleep && !self.is_target.load(Relaxed);
         let is_empty = |driver: &Driver| !driver.endpoint.engine.cq_holds(cq, |_| true);
-        self.device.0.poll(is_empty, will_spin, |driver| {
+        self.device.0.poll_cq(is_empty, will_spin, |driver| {
             self.note_requests(driver);
             call(driver)
         })

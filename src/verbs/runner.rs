@@ -7,7 +7,7 @@ use softroce_io::Handle;
 
 use super::driver::Driver;
 use super::error::Result;
-use super::{Error, ErrorKind};
+use super::{Error, ErrorKind, backoff};
 
 const LINGER: Duration = Duration::from_secs(1);
 
@@ -19,6 +19,22 @@ impl Runner {
     pub fn start(driver: Driver) -> Result<Runner> {
         let handle = driver.port.runtime.clone().spawn(driver);
         Ok(Runner(handle.map_err(Error::system("start the device"))?))
+    }
+
+    /// Like [`Handle::poll`], for a `call` that returns how many completions it took. It gives up
+    /// the core when polls keep finding nothing.
+    #[inline]
+    pub fn poll_cq(
+        &self,
+        is_needed: impl FnOnce(&Driver) -> bool,
+        will_spin: bool,
+        call: impl FnOnce(&mut Driver) -> usize,
+    ) -> usize {
+        let (count, has_moved) = self.poll(is_needed, will_spin, |driver| {
+            (call(driver), std::mem::take(&mut driver.has_moved))
+        });
+        backoff::after_poll(count == 0 && !has_moved);
+        count
     }
 
     pub fn flush(&self, timeout: Duration) -> Result<()> {

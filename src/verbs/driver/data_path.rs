@@ -119,7 +119,7 @@ impl Node for Driver {
             }
         }
         if self.port.discarded.checked_ilog2() != discarded.checked_ilog2()
-            && let Some((_, error)) = &self.port.send_error
+            && let Some(error) = self.why_refused()
         {
             tracing::warn!(count = self.port.discarded, "discarded a frame: {error}");
         }
@@ -178,6 +178,7 @@ impl Driver {
     }
 
     pub(super) fn note_activity(&mut self, now: Duration) {
+        self.has_moved = true;
         self.tidy_at.get_or_insert(now + TIDY_INTERVAL);
     }
 

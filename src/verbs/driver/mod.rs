@@ -65,6 +65,8 @@ pub struct Driver {
     reread_at: Duration,
     /// Something has happened that a sleeping caller may be waiting for.
     has_news: bool,
+    /// A packet has come or gone since the last poll of a completion queue.
+    pub has_moved: bool,
     /// A packet of this turn has ended a queue pair.
     has_failed: bool,
     shows_frames: bool,
@@ -125,6 +127,7 @@ impl Driver {
             tidy_at: None,
             reread_at: Duration::ZERO,
             has_news: false,
+            has_moved: false,
             has_failed: false,
             shows_frames: false,
             rnr_naks: 0,

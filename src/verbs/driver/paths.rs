@@ -75,10 +75,29 @@ impl Driver {
         self.endpoint.network.given_up(peer).map(Explain::explain)
     }
 
+    /// Why the link last refused a frame.
+    pub(super) fn why_refused(&self) -> Option<String> {
+        let (_, error) = self.port.send_error.as_ref()?;
+        let is_too_long = error.kind() == std::io::ErrorKind::InvalidInput;
+        Some(
+            match self
+                .endpoint
+                .engine
+                .oversized_path()
+                .filter(|_| is_too_long)
+            {
+                Some((qpn, why)) => format!(
+                    "{error}: on QP {qpn}, {why}. Fix: Set path_mtu to the port's active_mtu, or raise the MTU of the link."
+                ),
+                None => error.to_string(),
+            },
+        )
+    }
+
     /// What has kept packets from leaving for `peer`, or from being read, since then.
     pub(super) fn obstacle(&self, peer: Option<IpAddr>, since: Duration) -> Option<Error> {
         let refusal = (self.port.send_error.as_ref()).filter(|(time, _)| *time >= since);
-        let refusal = refusal.map(|(_, error)| {
+        let refusal = refusal.and_then(|_| self.why_refused()).map(|error| {
             Error::new(ErrorKind::Unreachable, error).during("the link refused our frames")
         });
         let unresolved = || Some(self.endpoint.network.problem_with(peer)?.explain());

@@ -23,6 +23,9 @@ pub enum Notice {
 /// It runs under the device's lock, on whichever thread drives the device.
 pub trait Watcher: Send + Sync + fmt::Debug {
     fn notice(&self, driver: &mut Driver, notice: Notice);
+
+    /// Follows the notices of each turn, for a watcher that publishes the counters.
+    fn count(&self, _driver: &Driver) {}
 }
 
 impl Driver {
@@ -52,5 +55,6 @@ impl Driver {
                 watcher.notice(self, Notice::Sought(peer, outcome));
             }
         }
+        watcher.count(self);
     }
 }

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
+use std::net::IpAddr;
 
 use softroce::verbs::raw::Driver;
 use softroce::verbs::{Status, WorkKind};
@@ -138,6 +139,11 @@ fn work_completion(completion: &Completion) -> ibv_wc {
         wc_flags: flag(completion.sender.is_some(), IBV_WC_GRH)
             | flag(completion.immediate.is_some(), IBV_WC_WITH_IMM)
             | flag(completion.invalidated.is_some(), IBV_WC_WITH_INV),
+        // As mlx5 does on RoCE. UCX before 1.19 finds the sender's address in the GRH by it.
+        sl: completion.sender.map_or(0, |sender| match sender.source {
+            IpAddr::V6(_) => 1,
+            IpAddr::V4(_) => 2,
+        }),
         ..Default::default()
     }
 }

@@ -154,12 +154,7 @@ impl QpAttributes {
     }
 
     /// Checks the values themselves, for a queue pair that is to be in `state`.
-    pub fn validate(
-        &self,
-        transport: Transport,
-        state: QpState,
-        link: Mtu,
-    ) -> Result<(), VerbError> {
+    pub fn validate(&self, transport: Transport, state: QpState) -> Result<(), VerbError> {
         let limits = [
             ("the timeout", self.timeout.into(), 31),
             ("the retry count", self.retry_count.into(), 7),
@@ -181,10 +176,15 @@ impl QpAttributes {
         self.address.validate()?;
         match self.address.peer {
             peer if peer.is_multicast() => Err(VerbError::ConnectedToGroup(peer)),
-            _ if self.mtu > link => Err(VerbError::MtuTooLarge {
-                asked: self.mtu,
-                link,
-            }),
+            _ => Ok(()),
+        }
+    }
+
+    /// Whether a link of this MTU carries full packets. Like a NIC, `Engine::modify_qp` does not
+    /// ask: a queue pair whose messages are short works all the same.
+    pub fn check_fits(&self, link: Mtu) -> Result<(), VerbError> {
+        match self.mtu {
+            asked if asked > link => Err(VerbError::MtuTooLarge { asked, link }),
             _ => Ok(()),
         }
     }

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashSet;
 
-use super::{Action, Completion, CqId, Engine};
+use super::{Action, Completion, CqId, Engine, VerbError};
 use crate::rules::Access;
 use crate::wire::Qpn;
 
@@ -31,6 +31,13 @@ impl Engine {
     pub fn senders_into(&self, cq: CqId) -> impl Iterator<Item = Qpn> {
         let cores = self.qps.values().map(|qp| &qp.core);
         cores.filter_map(move |core| (core.config.send_cq == Some(cq)).then_some(core.qpn))
+    }
+
+    /// A queue pair whose path MTU is more than the link carries.
+    pub fn oversized_path(&self) -> Option<(Qpn, VerbError)> {
+        let link = self.group.settings.link_mtu;
+        let mut connected = self.qps.values().filter(|qp| qp.core.is_connected());
+        connected.find_map(|qp| Some((qp.core.qpn, qp.core.attributes.check_fits(link).err()?)))
     }
 
     /// Whether such a completion waits in the queue.

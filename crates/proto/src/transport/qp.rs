@@ -132,7 +132,7 @@ impl Qp {
         } = self.core;
         let to = change.target(config.transport, from)?;
         let attributes = change.applied_to(&self.core.attributes);
-        attributes.validate(config.transport, to, group.settings.link_mtu)?;
+        attributes.validate(config.transport, to)?;
         self.core.attributes = attributes;
         if to == QpState::Reset || change.address.is_some() {
             self.requester.close_account(qpn, group);

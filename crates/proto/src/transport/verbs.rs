@@ -64,11 +64,10 @@ impl Engine {
         config: QpConfig,
         attributes: QpAttributes,
     ) -> Result<(), VerbError> {
-        attributes.validate(
-            config.transport,
-            QpState::ReadyToSend,
-            self.group.settings.link_mtu,
-        )?;
+        attributes.validate(config.transport, QpState::ReadyToSend)?;
+        if config.transport.is_connected() {
+            attributes.check_fits(self.group.settings.link_mtu)?;
+        }
         self.insert_qp(Qp::new(qpn, config, attributes, QpState::ReadyToSend))
     }
 

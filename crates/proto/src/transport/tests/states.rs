@@ -130,14 +130,6 @@ fn a_refused_step_says_why_and_changes_nothing() {
         (1, towards([0xfd; 16].into()), "not both IPv4 or both IPv6"),
         (1, towards([239, 0, 0, 1].into()), "is a multicast group"),
         (
-            1,
-            QpChange {
-                mtu: Some(Mtu::Mtu4096),
-                ..rtr
-            },
-            "needs a link MTU of 4192",
-        ),
-        (
             2,
             QpChange {
                 timeout: Some(32),
@@ -165,7 +157,6 @@ fn a_refused_step_says_why_and_changes_nothing() {
     ];
     for (steps, change, words) in cases {
         let mut qp = after_steps(Transport::Rc, steps);
-        qp.engine.settings_mut().link_mtu = Mtu::Mtu1024;
         let before = qp.status();
         let message = qp.engine.modify_qp(QPN, &change).unwrap_err().to_string();
         assert!(message.contains(words), "{message}");
