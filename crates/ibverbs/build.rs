@@ -1,6 +1,12 @@
-//! Turns `symbols.txt` into a version script and a jump per symbol.
+//! Turns the tables in `symbols` into a version script and a jump per symbol.
 //!
 //! `#[no_mangle]` would put the names in rustc's own version script, which leaves them unversioned.
+//!
+//! In a table, a line at the margin describes the names that are indented below it:
+//!
+//! 1. Their versions, with commas between. The first is the default, unless it begins with `@`.
+//! 2. The Rust function behind them. `*` stands for the name itself, and `data` for a byte that is zero.
+//! 3. For a function of `lacking` that fails: the feature that softroce does not have.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -10,13 +16,20 @@ use std::{env, fs};
 struct Symbol<'a> {
     name: &'a str,
     version: &'a str,
+    is_default: bool,
     target: &'a str,
+    lacked: Option<&'a str>,
 }
 
 fn main() {
-    println!("cargo::rerun-if-changed=symbols.txt");
-    let table = fs::read_to_string("symbols.txt").expect("symbols.txt is beside build.rs");
-    let symbols = parse(&table);
+    println!("cargo::rerun-if-changed=symbols");
+    let files = fs::read_dir("symbols").expect("the tables are beside build.rs");
+    let tables: Result<Vec<_>, _> = files.map(|file| fs::read_to_string(file?.path())).collect();
+    let tables = tables.expect("the tables are text");
+    let mut symbols = Vec::from_iter(tables.iter().flat_map(|table| parse(table)));
+    // A working function takes the place of a lacking one.
+    symbols.sort_by_key(|it| (it.name, it.version, it.target.starts_with("lacking")));
+    symbols.dedup_by_key(|it| (it.name, it.version));
     let out = PathBuf::from(env::var_os("OUT_DIR").expect("cargo sets it"));
     let script = out.join("versions.map");
     fs::write(&script, version_script(&symbols)).expect("OUT_DIR is writable");
@@ -41,12 +54,17 @@ fn parse(table: &str) -> Vec<Symbol<'_>> {
             heading = line.split_once(' ');
             continue;
         }
-        let (version, target) = heading.expect("names follow a version and a function");
-        symbols.extend(line.split_whitespace().map(|name| Symbol {
-            name,
-            version,
-            target,
-        }));
+        let (versions, rest) = heading.expect("names follow a version and a function");
+        let (target, lacked) = rest.split_once(' ').unzip();
+        for (index, version) in versions.split(',').enumerate() {
+            symbols.extend(line.split_whitespace().map(|name| Symbol {
+                name,
+                version: version.trim_start_matches('@'),
+                is_default: index == 0 && !version.starts_with('@'),
+                target: target.unwrap_or(rest),
+                lacked,
+            }));
+        }
     }
     symbols
 }
@@ -60,17 +78,29 @@ fn version_script(symbols: &[Symbol]) -> String {
     versions.into_iter().map(node).collect()
 }
 
-fn export(Symbol { name, target, .. }: &Symbol) -> String {
-    let (section, kind, body, operand) = match *target {
-        "data" => (".data", "object", ".byte 0".to_owned(), String::new()),
-        _ => {
-            let function = format!(", sym crate::{}", target.replace('*', name));
-            (".text", "function", format!("{} {{}}", jump()), function)
+fn export(symbol: &Symbol) -> String {
+    let Symbol { name, version, .. } = symbol;
+    let label = format!("{name}_{}", version.replace('.', "_").to_lowercase());
+    let at = if symbol.is_default { "@@" } else { "@" };
+    let (section, kind, body) = match symbol.target {
+        "data" => (".data", "object", ".byte 0".to_owned()),
+        _ => (".text", "function", format!("{} {{}}", jump())),
+    };
+    let (operand, function) = match (symbol.target, symbol.lacked) {
+        ("data", _) => Default::default(),
+        (target, None) => {
+            let function = target.replace('*', name);
+            (format!("sym crate::{function}"), String::new())
         }
+        (target, Some(lacked)) => (
+            format!("sym {label}"),
+            format!("extern \"C\" fn {label}() -> isize {{ {target}({name:?}, {lacked:?}) }}\n"),
+        ),
     };
     format!(
-        "std::arch::global_asm!(\".pushsection {section}; .balign 4; .globl {name}; .type {name}, %{kind}\", \
-         \"{name}: {body}\", \".size {name}, . - {name}; .popsection\"{operand});\n"
+        "{function}std::arch::global_asm!(\".pushsection {section}; .balign 4; .globl {label}; \
+         .type {label}, %{kind}\", \"{label}: {body}\", \".size {label}, . - {label}\", \
+         \".symver {label}, {name}{at}{version}\", \".popsection\", {operand});\n"
     )
 }
 

@@ -22,13 +22,12 @@ pub struct Failure {
     pub errno: c_int,
     /// `None` for an answer that programs expect, such as "nothing yet".
     pub why: Option<String>,
+    /// Correct programs draw it too, when they probe what the device can do.
+    is_held: bool,
 }
 
 pub fn refuse<T>(errno: c_int, why: impl Display) -> Result<T> {
-    Err(Failure {
-        errno,
-        why: Some(why.to_string()),
-    })
+    Err(Failure::of(errno, why))
 }
 
 pub fn invalid<T>(why: impl Display) -> Result<T> {
@@ -36,11 +35,15 @@ pub fn invalid<T>(why: impl Display) -> Result<T> {
 }
 
 pub fn unsupported<T>(what: impl Display) -> Result<T> {
-    refuse(libc::EOPNOTSUPP, format!("softroce has no {what}"))
+    refuse(libc::EOPNOTSUPP, format!("softroce has no {what}")).map_err(Failure::held)
 }
 
 pub fn quietly<T>(errno: c_int) -> Result<T> {
-    Err(Failure { errno, why: None })
+    Err(Failure {
+        errno,
+        why: None,
+        is_held: false,
+    })
 }
 
 pub fn given<T>(value: Option<T>, name: &str) -> Result<T> {
@@ -59,6 +62,15 @@ impl Failure {
         Failure {
             errno,
             why: Some(why.to_string()),
+            is_held: false,
+        }
+    }
+
+    /// Its line is shown only if the job fails.
+    pub fn held(self) -> Failure {
+        Failure {
+            is_held: true,
+            ..self
         }
     }
 }
@@ -138,6 +150,11 @@ pub fn explain(line: impl Display) {
     let _ = std::io::stderr().write_all(line.as_bytes());
 }
 
+/// For a line that a correct program may draw.
+pub fn hold(line: impl Display) {
+    explain(line);
+}
+
 unsafe extern "C" {
     safe fn pthread_setcancelstate(state: c_int, old: &mut c_int) -> c_int;
 }
@@ -158,10 +175,13 @@ pub fn call<T>(name: &str, body: impl FnOnce() -> Result<T>) -> std::result::Res
     const CANCEL_DISABLE: c_int = 1;
     let mut before = 0;
     pthread_setcancelstate(CANCEL_DISABLE, &mut before);
-    let outcome = without_panic(body).map_err(|Failure { errno, why }| {
-        why.into_iter()
-            .for_each(|why| explain(format_args!("{name}: {why}")));
-        errno
+    let outcome = without_panic(body).map_err(|failure| {
+        match failure.why {
+            Some(why) if failure.is_held => hold(format_args!("{name}: {why}")),
+            Some(why) => explain(format_args!("{name}: {why}")),
+            None => {}
+        }
+        failure.errno
     });
     pthread_setcancelstate(before, &mut 0);
     outcome.inspect_err(|errno| set_errno(*errno))

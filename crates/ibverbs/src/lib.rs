@@ -1,6 +1,6 @@
 //! A replacement for libibverbs and librdmacm: a C boundary over softroce's device.
 //!
-//! Each function is exported under its own name (see `symbols.txt`), and has the contract of its
+//! Each function is exported under its own name (see `symbols`), and has the contract of its
 //! manual page. That is also the safety contract of each one that takes a pointer, and so is an
 //! `unsafe fn`. Pointers arrive as references and [`Ref`](object::Ref)s.
 //!

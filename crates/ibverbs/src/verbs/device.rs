@@ -137,6 +137,13 @@ pub unsafe extern "C" fn ibv_get_device_guid(_: &ibv_device) -> u64 {
     .unwrap_or(0)
 }
 
+/// In units of 100 Mb/s: what `ibv_query_port` gives as a width and a speed.
+pub unsafe extern "C" fn ibv_query_port_speed(_: &Context, port: u32, speed: &mut u64) -> c_int {
+    crate::failure::status("ibv_query_port_speed", || {
+        query::check_port(port).map(|()| *speed = 100)
+    })
+}
+
 /// The kernel has no index for it.
 pub unsafe extern "C" fn ibv_get_device_index(_: &ibv_device) -> c_int {
     -1

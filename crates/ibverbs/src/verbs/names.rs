@@ -37,6 +37,10 @@ names! {
         c"local RDD violation error" c"remote invalid RD request" c"aborted error" c"invalid EE context number"
         c"invalid EE context state" c"fatal error" c"response timeout error" c"general error" c"TM error"
         c"TM software rendezvous";
+    ibv_wr_opcode_str, c"unknown":
+        c"rdma-write" c"rdma-write-with-imm" c"send" c"send-with-imm" c"rdma-read" c"atomic-cmp-and-swp"
+        c"atomic-fetch-and-add" c"local-inv" c"bind-mw" c"send-with-inv" c"tso" c"driver1" c"unknown" c"unknown"
+        c"flush" c"atomic-write";
     rdma_event_str, c"UNKNOWN EVENT":
         c"RDMA_CM_EVENT_ADDR_RESOLVED" c"RDMA_CM_EVENT_ADDR_ERROR" c"RDMA_CM_EVENT_ROUTE_RESOLVED"
         c"RDMA_CM_EVENT_ROUTE_ERROR" c"RDMA_CM_EVENT_CONNECT_REQUEST" c"RDMA_CM_EVENT_CONNECT_RESPONSE"
