@@ -43,6 +43,7 @@ const ADVICE: &[(Rule, &str)] = &[
     (VaOutOfRange, "Set the sender's remote_addr to the target region's address plus an offset, and keep the offset and the length within what ibv_reg_mr registered."),
     (VaUnaligned, "Set the sender's remote_addr to a multiple of 8."),
     (LkeyInvalid, "Set each ibv_sge's lkey to that of a region which holds the whole buffer and is in the QP's PD. To receive or READ into it, give ibv_reg_mr IBV_ACCESS_LOCAL_WRITE."),
+    (MemoryLost, "Wait for the work that uses the buffer, and call ibv_dereg_mr, before munmap, free or mprotect. A registration cache must drop its entry then. With IBV_ACCESS_ON_DEMAND, map the address before it is used."),
     (MemoryFull, "Register a smaller region, or free memory."),
     (CqOverrun, "Call ibv_poll_cq sooner, or give ibv_create_cq a cqe as large as all the queues that complete into it."),
     (WindowBind, "Bind to a range inside a region of the same PD that has IBV_ACCESS_MW_BIND. Invalidate a type 2 window before binding it again."),

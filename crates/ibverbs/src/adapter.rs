@@ -28,8 +28,8 @@ pub struct Registry {
     pub cqs: FxHashMap<CqId, Ref<Cq>>,
     pub srqs: FxHashMap<SrqId, Ref<Srq>>,
     pub qps: FxHashMap<Qpn, Ref<Qp>>,
-    /// The keys of regions, each with its context.
-    pub regions: FxHashMap<u32, Ref<Context>>,
+    pub regions: FxHashMap<u32, Ref<verbs::Mr>>,
+    /// The keys of windows, each with its context.
     pub windows: FxHashMap<u32, Ref<Context>>,
     pub cm: cm::Registry,
 }

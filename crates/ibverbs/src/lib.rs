@@ -16,6 +16,7 @@ mod adapter;
 mod cm;
 mod failure;
 mod lacking;
+mod mappings;
 mod object;
 mod queue;
 mod verbs;

@@ -48,6 +48,17 @@ constants! {
     IBV_REREG_MR_CHANGE_TRANSLATION = 1;
     IBV_REREG_MR_CHANGE_PD = 2;
     IBV_REREG_MR_CHANGE_ACCESS = 4;
+    IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE = 1;
+    IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT = 2;
+    IBV_ADVISE_MR_FLAG_FLUSH = 1;
+    IBV_ODP_SUPPORT = 1;
+    IBV_ODP_SUPPORT_IMPLICIT = 2;
+    IBV_ODP_SUPPORT_SEND = 1;
+    IBV_ODP_SUPPORT_RECV = 2;
+    IBV_ODP_SUPPORT_WRITE = 4;
+    IBV_ODP_SUPPORT_READ = 8;
+    IBV_ODP_SUPPORT_ATOMIC = 0x10;
+    IBV_ODP_SUPPORT_SRQ_RECV = 0x20;
     IBV_MW_TYPE_1 = 1;
     IBV_MW_TYPE_2 = 2;
 
@@ -169,4 +180,6 @@ constants! {
 
 /// Of `struct ibv_device_attr_ex`, whose other extensions stay zero.
 pub const DEVICE_CAP_FLAGS_EX_OFFSET: usize = 280;
+pub const ODP_CAPS_OFFSET: usize = 240;
+pub const XRC_ODP_CAPS_OFFSET: usize = 392;
 pub const PHYS_PORT_CNT_EX_OFFSET: usize = 396;

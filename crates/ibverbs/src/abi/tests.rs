@@ -48,6 +48,8 @@ fn further_facts() -> Vec<(String, usize)> {
         in_target("ud.remote_qpn", offset_of!(ibv_send_ud, remote_qpn)),
         in_target("ud.remote_qkey", offset_of!(ibv_send_ud, remote_qkey)),
         in_attr_ex("device_cap_flags_ex", DEVICE_CAP_FLAGS_EX_OFFSET),
+        in_attr_ex("odp_caps", ODP_CAPS_OFFSET),
+        in_attr_ex("xrc_odp_caps", XRC_ODP_CAPS_OFFSET),
         in_attr_ex("phys_port_cnt_ex", PHYS_PORT_CNT_EX_OFFSET),
         (
             "IBV_ACCESS_MW_BIND".into(),

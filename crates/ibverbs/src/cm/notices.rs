@@ -13,7 +13,7 @@ use super::channel::Event;
 use super::id::Phase;
 use crate::abi::*;
 use crate::adapter::Adapter;
-use crate::failure::{Failure, Result, explain, given, quietly};
+use crate::failure::{Failure, Result, explain, given, hold, quietly};
 use crate::object::Ref;
 use crate::verbs::address::attributes_of;
 
@@ -253,6 +253,23 @@ fn take_ending(id: Ref<Id>, driver: &mut Driver, ending: Ending) {
         return;
     };
     let why = driver.why_exchange_ended(&ending, peer.ip(), state.began);
+    // The peer's program chose this, as libfabric does when both sides connect at once.
+    let is_chosen = matches!(
+        (&ending, state.phase),
+        (
+            Ending::Rejected {
+                reason: RejectReason::APPLICATION,
+                ..
+            },
+            _
+        ) | (
+            Ending::Rejected {
+                reason: RejectReason::TIMEOUT,
+                ..
+            },
+            Requested | Accepted
+        )
+    );
     let event = match (ending, state.phase) {
         (Ending::Rejected { reason, private }, _) => {
             id.fail_qp(driver);
@@ -270,7 +287,8 @@ fn take_ending(id: Ref<Id>, driver: &mut Driver, ending: Ending) {
         }
         _ => Event::new(id, RDMA_CM_EVENT_CONNECT_ERROR, -libc::ECONNABORTED),
     };
-    explain(format_args!("the connection with {peer} failed: {why}"));
+    let tell = if is_chosen { hold } else { explain };
+    tell(format!("the connection with {peer} failed: {why}"));
     state.phase = Failed;
     event.post();
 }

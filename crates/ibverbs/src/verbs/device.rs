@@ -54,6 +54,7 @@ impl Context {
         let (events, commands) = (Queue::new()?, File::open("/dev/null")?);
         let newer = slots!(verbs_context {
             query_port: query::query_port_ex,
+            advise_mr: memory::advise_mr,
             query_device_ex: query::query_device_ex,
             create_cq_ex: cq::create_cq_ex,
             create_qp_ex: qp::create_qp_ex,
@@ -165,7 +166,7 @@ pub unsafe extern "C" fn ibv_close_device(context: Ref<Context>) -> c_int {
         registry.srqs.retain(|_, srq| srq.context != context);
         let qps = Vec::from_iter(registry.qps.extract_if(|_, qp| qp.context == context));
         let windows = Vec::from_iter(registry.windows.extract_if(|_, owner| *owner == context));
-        let regions = Vec::from_iter(registry.regions.extract_if(|_, owner| *owner == context));
+        let regions = Vec::from_iter(registry.regions.extract_if(|_, mr| mr.context == context));
         drop(registry);
         adapter.with(|driver| {
             qps.into_iter().for_each(|(qpn, _)| driver.destroy_qp(qpn));

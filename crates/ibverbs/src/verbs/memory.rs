@@ -3,6 +3,7 @@
 use std::cell::Cell;
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::foreign::Foreign;
 use softroce::verbs::{Access, WindowKind};
@@ -12,7 +13,7 @@ use softroce_proto::transport::{DomainId, Region};
 use super::Context;
 use crate::abi::*;
 use crate::failure::{Result, given, invalid, minus_one, object, refuse, status, unsupported};
-use crate::object::{Ref, Users};
+use crate::object::{Ref, Users, slice};
 
 #[repr(C)]
 pub struct Pd {
@@ -57,42 +58,49 @@ pub unsafe extern "C" fn ibv_dealloc_pd(pd: Ref<Pd>) -> c_int {
 #[repr(C)]
 pub struct Mr {
     pub c: ibv_mr,
-    context: Ref<Context>,
+    pub context: Ref<Context>,
     terms: Mutex<(Terms, Users)>,
 }
 
 /// What the program has registered.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 struct Terms {
     pd: Ref<Pd>,
-    start: *mut c_void,
-    len: usize,
+    memory: Arc<Foreign>,
     iova: u64,
     flags: u32,
 }
 
+fn memory_at(start: *mut c_void, len: usize, flags: u32) -> Result<Arc<Foreign>> {
+    let is_written = flags & Access::LOCAL_WRITE.bits() != 0;
+    let right = if is_written { "writable" } else { "readable" };
+    // SAFETY: they are the program's bytes.
+    let memory = unsafe {
+        match flags & IBV_ACCESS_ON_DEMAND {
+            0 => Foreign::pinned(start.cast(), len, is_written).or_else(|_| {
+                let why = format!("the {len} bytes at {start:p} are not all mapped and {right}");
+                refuse(libc::EFAULT, why)
+            }),
+            _ => Foreign::on_demand(start.cast(), len).or_else(|_| {
+                invalid(format!(
+                    "{len} bytes at {start:p} pass the end of the address space"
+                ))
+            }),
+        }
+    };
+    memory.map(Arc::new)
+}
+
 impl Terms {
     fn region(&self) -> Result<Region> {
-        let Terms {
-            start, len, flags, ..
-        } = *self;
-        if flags & IBV_ACCESS_ON_DEMAND != 0 {
-            return unsupported("on-demand paging");
-        }
-        let rights =
-            flags & !(IBV_ACCESS_OPTIONAL_RANGE | IBV_ACCESS_HUGETLB | IBV_ACCESS_ZERO_BASED);
-        let Some(access) = Access::from_bits(rights) else {
+        let flags = self.flags;
+        let options = IBV_ACCESS_OPTIONAL_RANGE
+            | IBV_ACCESS_HUGETLB
+            | IBV_ACCESS_ZERO_BASED
+            | IBV_ACCESS_ON_DEMAND;
+        let Some(access) = Access::from_bits(flags & !options) else {
             return invalid(format!("the access flags {flags:#x} hold an unknown one"));
         };
-        let is_written = access.contains(Access::LOCAL_WRITE);
-        // SAFETY: a program keeps its memory mapped until it deregisters it.
-        let memory = unsafe { Foreign::new(start.cast(), len, is_written) }.or_else(|_| {
-            let right = if is_written { "writable" } else { "readable" };
-            refuse(
-                libc::EFAULT,
-                format!("the {len} bytes at {start:p} are not all mapped and {right}"),
-            )
-        })?;
         Ok(Region {
             domain: self.pd.id,
             start: if flags & IBV_ACCESS_ZERO_BASED == 0 {
@@ -100,11 +108,48 @@ impl Terms {
             } else {
                 0
             },
-            len: len as u64,
+            len: self.memory.len as u64,
             access,
-            memory: Arc::new(memory),
+            memory: self.memory.clone(),
             invalidatable: false,
         })
+    }
+}
+
+impl Mr {
+    pub fn register(
+        pd: Ref<Pd>,
+        start: *mut c_void,
+        len: usize,
+        iova: u64,
+        flags: u32,
+    ) -> Result<Ref<Mr>> {
+        let (adapter, context) = (pd.context.adapter()?, pd.context);
+        let terms = Terms {
+            pd,
+            memory: memory_at(start, len, flags)?,
+            iova,
+            flags,
+        };
+        let region = terms.region()?;
+        let key = adapter.with(|driver| driver.register(None, region))?;
+        terms.memory.key.store(key, Relaxed);
+        let c = ibv_mr {
+            context: Some(context),
+            pd: Cell::new(Some(pd)),
+            addr: Cell::new(start),
+            length: Cell::new(len),
+            handle: adapter.next_handle(),
+            lkey: key,
+            rkey: key,
+        };
+        let mr = Ref::new(Mr {
+            c,
+            context,
+            terms: Mutex::new((terms, pd.users.clone())),
+        });
+        adapter.registry().regions.insert(key, mr);
+        Ok(mr)
     }
 }
 
@@ -115,33 +160,7 @@ pub unsafe extern "C" fn ibv_reg_mr_iova2(
     iova: u64,
     flags: u32,
 ) -> Option<Ref<Mr>> {
-    object("ibv_reg_mr", || {
-        let (adapter, context) = (pd.context.adapter()?, pd.context);
-        let terms = Terms {
-            pd,
-            start,
-            len,
-            iova,
-            flags,
-        };
-        let region = terms.region()?;
-        let key = adapter.with(|driver| driver.register(None, region))?;
-        adapter.registry().regions.insert(key, context);
-        let c = ibv_mr {
-            context: Some(context),
-            pd: Cell::new(Some(pd)),
-            addr: Cell::new(start),
-            length: Cell::new(len),
-            handle: adapter.next_handle(),
-            lkey: key,
-            rkey: key,
-        };
-        Ok(Ref::new(Mr {
-            c,
-            context,
-            terms: Mutex::new((terms, pd.users.clone())),
-        }))
-    })
+    object("ibv_reg_mr", || Mr::register(pd, start, len, iova, flags))
 }
 
 pub use ibv_reg_mr_iova2 as ibv_reg_mr_iova;
@@ -174,9 +193,11 @@ pub unsafe extern "C" fn ibv_rereg_mr(
                 "the flags {changes:#x} name no change, or an unknown one"
             ));
         }
-        let mut terms = mr.terms.lock().0;
-        if changes & IBV_REREG_MR_CHANGE_TRANSLATION != 0 {
-            (terms.start, terms.len, terms.iova) = (start, len, start.addr() as u64);
+        let mut terms = mr.terms.lock().0.clone();
+        let (mut place, old_flags) = ((mr.c.addr.get(), mr.c.length.get()), terms.flags);
+        let is_moved = changes & IBV_REREG_MR_CHANGE_TRANSLATION != 0;
+        if is_moved {
+            (place, terms.iova) = ((start, len), start.addr() as u64);
         }
         if changes & IBV_REREG_MR_CHANGE_PD != 0 {
             terms.pd = given(pd, "pd")?;
@@ -184,12 +205,19 @@ pub unsafe extern "C" fn ibv_rereg_mr(
         if changes & IBV_REREG_MR_CHANGE_ACCESS != 0 {
             terms.flags = flags;
         }
+        // Otherwise the region keeps its pages, even those that the program has given up.
+        let pinning = Access::LOCAL_WRITE.bits() | IBV_ACCESS_ON_DEMAND;
+        if is_moved || (terms.flags ^ old_flags) & pinning != 0 {
+            terms.memory = memory_at(place.0, place.1, terms.flags)?;
+        }
         let (region, key) = (terms.region()?, mr.c.lkey);
+        terms.memory.key.store(key, Relaxed);
         adapter.with(|driver| driver.reregister(key, region))?;
         mr.c.pd.set(Some(terms.pd));
-        mr.c.addr.set(terms.start);
-        mr.c.length.set(terms.len);
-        *mr.terms.lock() = (terms, terms.pd.users.clone());
+        mr.c.addr.set(place.0);
+        mr.c.length.set(place.1);
+        let users = terms.pd.users.clone();
+        *mr.terms.lock() = (terms, users);
         Ok(())
     })
 }
@@ -204,6 +232,68 @@ pub unsafe extern "C" fn ibv_dereg_mr(mr: Ref<Mr>) -> c_int {
         }
         Ok(())
     })
+}
+
+/// Prefetching is always finished when the call returns.
+pub unsafe extern "C" fn advise_mr(
+    pd: Ref<Pd>,
+    advice: u32,
+    flags: u32,
+    list: *const ibv_sge,
+    count: u32,
+) -> c_int {
+    status("ibv_advise_mr", || {
+        if advice > IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT {
+            return unsupported(format!("advice {advice} for a region"));
+        }
+        if flags & !IBV_ADVISE_MR_FLAG_FLUSH != 0 {
+            return invalid(format!("the flags {flags:#x} hold an unknown one"));
+        }
+        // SAFETY: it has `count` elements.
+        match unsafe { slice(list, count as usize) } {
+            [] => invalid("sg_list is empty"),
+            list => (list.iter()).try_for_each(|part| prefetch(pd, part, advice, flags)),
+        }
+    })
+}
+
+fn prefetch(pd: Ref<Pd>, part: &ibv_sge, advice: u32, flags: u32) -> Result<()> {
+    let ibv_sge { addr, length, lkey } = *part;
+    let registry = pd.context.adapter()?.registry();
+    let terms = (registry.regions.get(&lkey)).map(|mr| mr.terms.lock().0.clone());
+    drop(registry);
+    let fail = |errno, why: &str| refuse(errno, format!("region {lkey:#010x} {why}"));
+    let Some(terms) = terms else {
+        return fail(libc::ENOENT, "does not exist");
+    };
+    let (region, writes) = (
+        terms.region()?,
+        advice == IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE,
+    );
+    if terms.flags & IBV_ACCESS_ON_DEMAND == 0 {
+        return fail(libc::EINVAL, "lacks IBV_ACCESS_ON_DEMAND");
+    }
+    if region.domain != pd.id {
+        return fail(libc::EPERM, "is in another PD");
+    }
+    if writes && !region.access.contains(Access::LOCAL_WRITE) {
+        return fail(libc::EPERM, "lacks IBV_ACCESS_LOCAL_WRITE");
+    }
+    let outcome = match region.offset_of(addr, length.into()) {
+        None => Err("does not have"),
+        Some(_) if advice == IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT => Ok(()),
+        Some(offset) => {
+            (terms.memory.page_in(offset, length as usize, writes)).map_err(|_| "cannot page in")
+        }
+    };
+    match outcome {
+        // A NIC does the work later unless it is told to flush, and then has nobody to tell.
+        Err(what) if flags != 0 => fail(
+            libc::EFAULT,
+            &format!("{what} the {length} bytes at {addr:#x}"),
+        ),
+        _ => Ok(()),
+    }
 }
 
 #[repr(C)]

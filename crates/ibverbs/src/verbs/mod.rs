@@ -2,6 +2,7 @@
 
 pub mod address;
 pub mod attributes;
+pub mod buffer;
 mod builder;
 pub mod cq;
 mod depths;

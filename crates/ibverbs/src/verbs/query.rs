@@ -20,6 +20,20 @@ const PKEY: u16 = 0xffff;
 /// The private call numbers the types as sysfs does.
 const SYSFS_ROCE_V2: u32 = 1;
 
+/// On-demand paging works for each operation that a transport has. In `struct ibv_device_attr_ex`.
+const ODP_CAPS: [(usize, u32); 5] = {
+    let datagram = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
+    let unreliable = datagram | IBV_ODP_SUPPORT_WRITE;
+    let reliable = unreliable | IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_ATOMIC;
+    [
+        (ODP_CAPS_OFFSET, IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT),
+        (ODP_CAPS_OFFSET + 8, reliable),
+        (ODP_CAPS_OFFSET + 12, unreliable),
+        (ODP_CAPS_OFFSET + 16, datagram),
+        (XRC_ODP_CAPS_OFFSET, reliable & !IBV_ODP_SUPPORT_RECV),
+    ]
+};
+
 pub fn check_port(port: u32) -> Result<()> {
     match port {
         1 => Ok(()),
@@ -101,6 +115,12 @@ pub unsafe extern "C" fn query_device_ex(
                     .cast::<u64>()
                     .write(attributes.device_cap_flags.into());
                 out.add(PHYS_PORT_CNT_EX_OFFSET).cast::<u32>().write(1);
+            }
+            for (offset, caps) in ODP_CAPS
+                .into_iter()
+                .filter(|(offset, _)| offset + 4 <= size)
+            {
+                out.add(offset).cast::<u32>().write(caps);
             }
             out.cast::<ibv_device_attr>().write(attributes);
         }

@@ -16,7 +16,7 @@ mod wording;
 pub use catalogue::{Basis, Cause, Rule, Severity};
 pub use facts::{Access, Facts, Key, OpenMessage, QpState, ReadLoad, Receive};
 pub use status::Status;
-pub use violation::{Refusal, Violation};
+pub use violation::{Loss, Refusal, Violation};
 pub use wording::{Evidence, icrc_bytes};
 
 use crate::wire::Packet;

@@ -174,6 +174,16 @@ pub enum Violation {
     MemoryFull {
         limit: u64,
     },
+    /// The program has taken away memory that is still registered.
+    MemoryLost {
+        key: u32,
+        start: u64,
+        region_len: u64,
+        address: u64,
+        loss: Loss,
+        /// It was reached by an L_Key, not by an R_Key.
+        is_local: bool,
+    },
     CqOverrun {
         capacity: usize,
     },
@@ -222,6 +232,26 @@ pub enum Violation {
         psn: Psn,
         retries: u8,
     },
+}
+
+/// What a program did to registered memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Loss {
+    #[error("unmapped (munmap or shmdt) while registered")]
+    Unmapped,
+    #[error("replaced by another mapping (mmap with MAP_FIXED) while registered")]
+    Replaced,
+    #[error("moved or unmapped (mremap) while registered")]
+    Moved,
+    #[error("discarded (madvise) while registered")]
+    Discarded,
+    #[error("freed (free, delete or realloc) while registered")]
+    Freed,
+    #[error("protected (mprotect) while registered")]
+    Protected,
+    /// In a region with on-demand paging.
+    #[error("not mapped, or is protected, so it cannot be paged in")]
+    Absent,
 }
 
 /// What an RC responder does with a request that breaks a rule.
@@ -282,6 +312,7 @@ impl Violation {
                 Rule::LkeyInvalid
             }
             MemoryFull { .. } => Rule::MemoryFull,
+            MemoryLost { .. } => Rule::MemoryLost,
             CqOverrun { .. } => Rule::CqOverrun,
             CannotBind { .. } => Rule::WindowBind,
             ResponseStale { .. } => Rule::ResponseStale,
@@ -333,7 +364,9 @@ impl Violation {
             LocalKeyUnknown { .. }
             | LocalAccess { .. }
             | LocalOutOfRange { .. }
-            | MemoryFull { .. } => Refusal::Fatal(Nak::RemoteOperation),
+            | MemoryFull { .. }
+            | MemoryLost { is_local: true, .. } => Refusal::Fatal(Nak::RemoteOperation),
+            MemoryLost { .. } => Refusal::Fatal(Nak::RemoteAccess),
             _ => Refusal::Silence,
         }
     }

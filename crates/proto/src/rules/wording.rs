@@ -256,6 +256,18 @@ impl Violation {
                 format!("at most {limit} bytes"),
                 "more",
             ),
+            MemoryLost {
+                key,
+                start,
+                region_len,
+                address,
+                loss,
+                ..
+            } => evidence(
+                format!("region {}, {}", hex32(key), range(start, Some(region_len))),
+                format!("its memory at {address:#x}"),
+                format!("memory that was {loss}"),
+            ),
             CqOverrun { capacity } => evidence(
                 "unpolled completions",
                 format!("at most {capacity}"),

@@ -332,7 +332,7 @@ impl Keys {
     ) -> Result<(), Violation> {
         for (segment, skip, part) in overlaps(segments, offset, out.len()) {
             let (memory, start) = self.local(domain, segment, Access::empty())?;
-            memory.read(start + skip, &mut out[part]);
+            (memory.try_read(start + skip, &mut out[part])).map_err(as_local)?;
         }
         Ok(())
     }
@@ -353,17 +353,27 @@ impl Keys {
                 ..segment
             };
             let (memory, start) = self.local(domain, written, Access::LOCAL_WRITE)?;
-            memory.write(start, &data[part])?;
+            memory.write(start, &data[part]).map_err(as_local)?;
         }
         Ok(())
     }
 }
 
 impl Region {
-    fn offset_of(&self, address: u64, len: u64) -> Option<u64> {
+    /// How far into the region these bytes start, if it has them all.
+    pub fn offset_of(&self, address: u64, len: u64) -> Option<u64> {
         let offset = address.checked_sub(self.start)?;
         (offset.checked_add(len)? <= self.len).then_some(offset)
     }
+}
+
+/// Memory does not know by which kind of key it was reached.
+#[cold]
+fn as_local(mut violation: Violation) -> Violation {
+    if let Violation::MemoryLost { is_local, .. } = &mut violation {
+        *is_local = true;
+    }
+    violation
 }
 
 /// The segments that `len` bytes at `offset` fall in: each with how far into it they start,

@@ -23,8 +23,8 @@ pub struct Config {
     pub max_connections: usize,
     /// The top byte of our comm IDs, where several managers share an address.
     pub id_prefix: Option<u8>,
-    /// How long a REQ that finds no listener is retried. Stock servers tell their client to
-    /// connect before they listen.
+    /// How long a REQ or a SIDR_REQ that finds no listener is retried. Stock servers tell their
+    /// client to connect before they listen.
     pub listener_timeout: Duration,
 }
 

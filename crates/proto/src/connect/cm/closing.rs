@@ -64,21 +64,16 @@ impl Manager {
             .map(|guid| Key::Id(arrival.source, guid, rej.local_id));
         let connection = match key.and_then(|key| self.table.find(key)) {
             Some(connection) => connection.clone(),
+            // Every process of an address gets such a REJ, and at most one has had the REQ.
+            None if rej.remote_id == CommId(0) => {
+                return Err(Refusal::NothingToWithdraw(rej.local_id));
+            }
             None => self.addressed(arrival, true)?,
         };
-        let waited = connection.time_in_state(arrival.now);
         if connection.state() == State::ReqSent
             && rej.reason == RejectReason::BAD_SERVICE_ID
-            && waited < self.config.listener_timeout
+            && self.wait_for_listener(arrival.now, &connection)
         {
-            let mut connection = connection;
-            connection.times_sent = 0;
-            self.table.store(
-                arrival.now,
-                connection,
-                State::ReqSent,
-                Some(waited.max(Duration::from_millis(10))),
-            );
             return Ok(());
         }
         let ending = match connection.state() {
@@ -93,6 +88,36 @@ impl Manager {
         };
         self.end(arrival.now, connection, None, ending);
         Ok(())
+    }
+
+    /// Sets the timer to repeat a request that found no listener, unless its time is up.
+    pub(super) fn wait_for_listener(&mut self, now: Duration, request: &Connection) -> bool {
+        let waited = request.time_in_state(now);
+        if waited >= self.config.listener_timeout {
+            return false;
+        }
+        let mut again = request.clone();
+        again.times_sent = 0;
+        let pause = waited.max(Duration::from_millis(10));
+        self.table.store(now, again, request.state(), Some(pause));
+        true
+    }
+
+    /// The DREQ that would end a connection, for another process to send if this one is killed.
+    /// `None` before the REP, and once the connection is ending.
+    pub fn dreq_of(&self, id: CommId) -> Option<Transmit> {
+        let connection = self.table.get(id)?;
+        let states = [State::RepSent, State::RepReceived, State::Established];
+        states.contains(&connection.state()).then(|| Transmit {
+            source: connection.local,
+            destination: connection.peer,
+            mad: Mad::new(!connection.transaction, connection.dreq()),
+        })
+    }
+
+    /// Sends another manager's message, once.
+    pub fn relay(&mut self, transmit: Transmit) {
+        self.transmits.push_back(transmit);
     }
 
     pub(super) fn on_dreq(&mut self, arrival: &Arrival, dreq: &Dreq) -> Result<(), Refusal> {

@@ -106,6 +106,9 @@ impl Manager {
         if lookup.state() != State::LookupSent {
             return Err(arrival.untimely(&lookup));
         }
+        if reply.status == SidrStatus::NO_SERVICE && self.wait_for_listener(arrival.now, &lookup) {
+            return Ok(());
+        }
         let (id, private) = (lookup.id, reply.private.to_vec());
         let ending = match reply.status {
             SidrStatus::SUCCESS => {

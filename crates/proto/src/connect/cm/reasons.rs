@@ -127,6 +127,8 @@ pub enum Refusal {
     UnknownConnection { message: &'static str, id: CommId },
     #[error("DREQ answered, though its comm IDs name no connection of ours (remote {0})")]
     NothingToDisconnect(CommId),
+    #[error("REJ ignored: it withdraws the REQ of comm ID {0}, which is not pending here")]
+    NothingToWithdraw(CommId),
     #[error(
         "{message} ignored: its local comm ID is {actual}, and the peer of that connection has {expected}"
     )]
@@ -149,6 +151,7 @@ impl Refusal {
             Self::OtherClass(_)
                 | Self::Repeated { .. }
                 | Self::NothingToDisconnect(_)
+                | Self::NothingToWithdraw(_)
                 | Self::Untimely { .. }
         )
     }

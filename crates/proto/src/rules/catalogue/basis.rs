@@ -89,6 +89,7 @@ impl Rule {
             VaUnaligned => &[Clause("section 9.4.5", NOTES), Case("unaligned-atomic")],
             RkeyNotInvalidated => &[Clause("o10-37.2.26, for a type 1 window", RXE), Linux("rxe's `invalidate_rkey`"), Case("key-cannot-be-invalidated")],
             LkeyInvalid => &[Clause("C9-126, for the NAK", NOTES), Linux("rxe's `lookup_mr`")],
+            MemoryLost => &[Own("a NIC pins the pages, and so hides this mistake")],
             MemoryFull | CheckLimit | HandshakeUnsupported => &[LIMIT],
             CqOverrun => &[Linux("`rxe_cq_post`")],
             WindowBind => &[Clause("C10-72 to C10-75", RXE), Linux("`rxe_check_bind_mw`")],

@@ -15,6 +15,12 @@ use crate::rules::Violation;
 pub trait Memory: Send + Sync + fmt::Debug {
     fn read(&self, offset: u64, out: &mut [u8]);
 
+    /// What the engine calls: memory that a program owns may be gone.
+    fn try_read(&self, offset: u64, out: &mut [u8]) -> Result<(), Violation> {
+        self.read(offset, out);
+        Ok(())
+    }
+
     /// The last byte becomes visible last: programs spin on it.
     fn write(&self, offset: u64, data: &[u8]) -> Result<(), Violation>;
 

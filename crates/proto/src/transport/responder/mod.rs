@@ -329,6 +329,7 @@ impl Responder {
         let status = match violation {
             Violation::ReceiveTooSmall { .. } => Status::LocalLength,
             _ if violation.rule() == rules::Rule::LkeyInvalid => Status::LocalProtection,
+            Violation::MemoryLost { is_local: true, .. } => Status::LocalProtection,
             _ if !has_receive => return raise(context, violation),
             _ if violation.refusal() == Refusal::Fatal(Nak::RemoteAccess) => Status::RemoteAccess,
             _ => Status::RemoteInvalidRequest,

@@ -330,7 +330,7 @@ fn read(
     if part.len > 0 {
         let keys = context.group.keys.read();
         let (memory, offset) = keys.remote(accessor, part, Access::REMOTE_READ)?;
-        memory.read(offset, payload);
+        memory.try_read(offset, payload)?;
     }
     Ok(())
 }

@@ -364,3 +364,54 @@ fn a_datagram_of_another_class_is_no_fault() {
     assert_eq!(refusal, Err(Refusal::OtherClass(0x21)));
     assert!(Refusal::OtherClass(0x21).is_harmless());
 }
+
+#[test]
+fn a_lookup_waits_for_a_listener_as_a_req_does() {
+    const GRACE: Duration = Duration::from_secs(1);
+    for listens_at in [GRACE / 4, GRACE * 4] {
+        let mut client = Manager::new(Config {
+            listener_timeout: GRACE,
+            ..Config::new(1)
+        });
+        let (mut server, mut now) = (Manager::new(Config::new(2)), START);
+        (client.look_up(now, SocketAddr::new(CLIENT, 0), SERVICE, &[])).unwrap();
+        while server.take_at(now, client.sent("SIDR_REQ")).is_err() {
+            client.take_at(now, server.sent("SIDR_REP")).unwrap();
+            if client.has_events() {
+                assert!(matches!(client.ending(), Ending::LookupFailed { .. }));
+                assert!((GRACE..2 * GRACE).contains(&now));
+                break;
+            }
+            now = client.poll_timeout().unwrap();
+            client.handle_timeout(now);
+            if now >= listens_at {
+                server.listen(Listen::AnyPort).unwrap();
+            }
+        }
+        assert_eq!(server.has_events(), listens_at < GRACE);
+    }
+}
+
+#[test]
+fn a_rej_that_withdraws_an_unknown_req_is_harmless() {
+    let (mut client, id, _) = requesting();
+    client.disconnect(START, id).unwrap();
+    let refusal = listener(Config::new(2)).take(client.sent("REJ"));
+    assert_eq!(refusal, Err(Refusal::NothingToWithdraw(id)));
+    assert!(refusal.unwrap_err().is_harmless());
+}
+
+#[test]
+fn the_dreq_of_a_killed_side_ends_the_connection() {
+    let (client, id, _) = requesting();
+    assert_eq!(client.dreq_of(id), None);
+    let mut c = established();
+    let dreqs = [c.client.dreq_of(c.active), c.server.dreq_of(c.passive)];
+    for (dreq, survivor) in dreqs.into_iter().zip([&mut c.server, &mut c.client]) {
+        let mut other = Manager::new(Config::new(3));
+        other.relay(dreq.unwrap());
+        survivor.take(other.sent("DREQ")).unwrap();
+        assert_eq!(survivor.ending(), Ending::PeerDisconnected);
+    }
+    assert_eq!(c.client.dreq_of(c.active), None);
+}

@@ -109,6 +109,12 @@ topic! {
         effect: "The request completes with status 4 and the queue pair goes to the error state. If it was a receive, the peer gets NAK 0x63.",
         fix: "Use the key of a region that holds the whole buffer, is in the queue pair's protection domain and, if data is written to it, allows local write.",
     }
+    MemoryLost {
+        id: "memory.lost", severity: Error,
+        summary: "A program under `softroce run` unmapped, freed or protected memory that is still registered, and a request then used it.",
+        effect: "The memory is not touched, and the queue pair goes to the error state. A local buffer gives status 4, and a peer's WRITE, READ or atomic gets NAK 0x62. A NIC would use the old, pinned pages and report success.",
+        fix: "Wait for the work that uses the buffer, and call ibv_dereg_mr, before the memory is given up. A registration cache must drop its entry then.",
+    }
     MemoryFull {
         id: "memory.full", severity: Error,
         summary: "softroce's sparse memory is used up.",
