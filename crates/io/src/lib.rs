@@ -7,13 +7,16 @@
 //! - A [`Node`] is an application with its endpoint and its port.
 //! - A [`Runtime`] owns the clock and all waiting. [`Runtime::realtime`] gives each node a thread.
 //!   [`Runtime::simulated`] has none, and its clock advances only while somebody waits.
+//! - A [`Cable`] is a test bench's socket. A link to it comes with a runtime on the simulator's clock.
 
+mod cable;
 pub mod link;
 mod node;
 mod open;
 mod port;
 mod runtime;
 
+pub use cable::Cable;
 pub use node::Node;
 pub use open::{LinkOptions, Opened, Place, Sharing};
 pub use port::{Attachment, Port};

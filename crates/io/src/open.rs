@@ -1,17 +1,18 @@
 //! Picks and opens the link that a user's options describe. Every command comes through here.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use crate::Attachment;
+use crate::cable::Plug;
 use crate::endpoint::Medium;
 use crate::link::{
     self, Filter, Intent, Interface, Link, PacketLink, PacketOptions, Problem, Share, SharedLink,
     TapLink, UdpLink, Uplink,
 };
 use crate::transport::Settings;
-use crate::wire::{Mtu, ROCE_PORT, Vlans};
+use crate::wire::{Mac, Mtu, ROCE_PORT, Vlans};
+use crate::{Attachment, Runtime};
 
 /// Joined frames leave so fast that the usual window would be spent before its first ACK.
 const OFFLOAD_WINDOW: u32 = 512;
@@ -29,6 +30,8 @@ pub enum Place {
     Tap(String),
     /// UDP sockets at these addresses of the host.
     Udp(Vec<IpAddr>),
+    /// The [`Cable`](crate::Cable) that listens at this path.
+    Simulator(PathBuf),
 }
 
 /// What an endpoint leaves to other processes that use the same addresses.
@@ -50,6 +53,8 @@ pub struct LinkOptions {
     /// Addresses of our own, in place of the kernel's, with the tags of the frames that we begin.
     pub own_addresses: Vec<IpAddr>,
     pub vlans: Vlans,
+    /// The next hop to every peer, for hardware that answers no ARP.
+    pub peer_mac: Option<Mac>,
     pub udp_port: u16,
     pub ring_bytes: usize,
     /// Whether frames that may have been meant as RoCE are wanted too, whatever their MAC.
@@ -63,6 +68,8 @@ pub struct LinkOptions {
 #[derive(Debug)]
 pub struct Opened {
     pub attachment: Attachment,
+    /// On the wall clock, or on a simulator's.
+    pub runtime: Runtime,
     /// Our part of it, if other processes may use it too.
     pub share: Option<Arc<Share>>,
     /// What may keep packets from us.
@@ -91,6 +98,7 @@ impl LinkOptions {
             sharing,
             own_addresses: Vec::new(),
             vlans: Vlans::NONE,
+            peer_mac: None,
             udp_port: ROCE_PORT,
             ring_bytes: 32 << 20,
             hears_strays: false,
@@ -101,6 +109,12 @@ impl LinkOptions {
 
     /// `seed` is for our own IP stack.
     pub fn open(&self, seed: u64) -> Result<Opened, Problem> {
+        let mut opened = self.open_place(seed)?;
+        opened.attachment.peer_mac = opened.attachment.peer_mac.or(self.peer_mac);
+        Ok(opened)
+    }
+
+    fn open_place(&self, seed: u64) -> Result<Opened, Problem> {
         let own_mac = self.own_addresses.first().copied().map(link::own_mac);
         let (link, interface, problem): (Box<dyn Link>, _, _) = match (&self.place, own_mac) {
             (Place::Tap(name), Some(mac)) => {
@@ -119,17 +133,30 @@ impl LinkOptions {
                 let link = UdpLink::open(addresses, self.udp_port)?;
                 return Opened::on_udp(link, None);
             }
-            (Place::Tap(_), None) | (Place::Local | Place::Udp(_), Some(_)) => {
+            (Place::Simulator(path), Some(_)) => return self.open_cable(path, seed),
+            (Place::Tap(_) | Place::Simulator(_), None)
+            | (Place::Local | Place::Udp(_), Some(_)) => {
                 return Err(Problem::BadOwnAddress {
                     address: (self.own_addresses.first())
                         .map_or("nothing".into(), IpAddr::to_string),
-                    reason: "an address of our own goes with an interface or a TAP, and a TAP needs one",
+                    reason: "an address of our own goes with an interface, a TAP or a simulator, and the last two need one",
                 });
             }
         };
         let own = (&self.own_addresses[..], self.vlans);
         let attachment = Attachment::of_own_stack(link, own, seed)?;
         Ok(self.checked(attachment, interface, problem))
+    }
+
+    fn open_cable(&self, path: &Path, seed: u64) -> Result<Opened, Problem> {
+        let addresses = &self.own_addresses[..];
+        let plug = Plug::connect(path, (addresses[0], addresses), self.udp_port, seed)?;
+        let link = Attachment::of_own_stack(Box::new(plug.link), (addresses, self.vlans), seed)?;
+        let peer_mac = plug.peer_mac;
+        Ok(Opened {
+            runtime: plug.runtime,
+            ..Opened::from(Attachment { peer_mac, ..link })
+        })
     }
 
     fn open_packet(&self, name: &str, shares_port: bool) -> Result<PacketLink, Problem> {
@@ -225,6 +252,7 @@ impl From<Attachment> for Opened {
     fn from(attachment: Attachment) -> Opened {
         Opened {
             attachment,
+            runtime: Runtime::realtime(),
             share: None,
             problems: Vec::new(),
             lacks_rights: false,

@@ -22,6 +22,8 @@ pub struct Attachment {
     pub identity: Identity,
     /// The interface behind the link, if there is one.
     pub interface: Option<Interface>,
+    /// The next hop to every peer, if it is not to be looked for.
+    pub peer_mac: Option<Mac>,
     /// Our slot among the processes that share the link.
     pub slot: Option<u8>,
     /// How many packets of one queue pair may be in flight, where the usual number does not suit.
@@ -39,6 +41,7 @@ impl Attachment {
             medium,
             identity: Identity { mac, addresses },
             interface: None,
+            peer_mac: None,
             slot: None,
             window: None,
             max_in_flight: None,
@@ -95,6 +98,8 @@ impl Attachment {
         endpoint.events.set_time(runtime.now());
         endpoint.network.set_medium(self.medium);
         (endpoint.network.identity, endpoint.network.slot) = (self.identity, self.slot);
+        endpoint.network.peer_mac = self.peer_mac;
+        endpoint.set_pace(runtime.pace());
         Port {
             link: Arc::new(Mutex::new(self.link)),
             runtime: runtime.clone(),
@@ -169,6 +174,11 @@ impl Port {
         self.is_busy
     }
 
+    /// Whether the link is gone for good, as it is when a simulation ends.
+    pub fn has_ended(&self) -> bool {
+        (self.read_error.as_ref()).is_some_and(|it| it.kind() == io::ErrorKind::UnexpectedEof)
+    }
+
     /// Takes over the addresses that the kernel has now, if ours are the kernel's.
     pub fn read_addresses(&self, network: &mut Network) {
         if let (Medium::Kernel, Some(interface)) = (network.medium(), &self.interface) {
@@ -192,10 +202,15 @@ impl Port {
     }
 
     pub(crate) fn unless_failing<T>(&mut self, result: io::Result<T>) -> Option<T> {
-        let was_failing = self.read_error.take().is_some();
-        let note = |error| {
-            if !was_failing {
-                tracing::error!("cannot read the link: {error}");
+        let was_failing = self.read_error.is_some();
+        if !self.has_ended() {
+            self.read_error = None;
+        }
+        let note = |error: io::Error| {
+            match error.kind() {
+                _ if was_failing => {}
+                io::ErrorKind::UnexpectedEof => tracing::warn!("{error}"),
+                _ => tracing::error!("cannot read the link: {error}"),
             }
             self.read_error = Some(error);
         };
@@ -217,15 +232,21 @@ impl Port {
                 // The kernel's lack of a route says nothing about an address of our own.
                 Some(Err(problem)) if !has_own_address => problem,
                 Some(Err(problem @ Problem::NeighbourSilent { .. })) => problem,
-                _ => Problem::NeighbourSilent {
-                    interface: interface.map_or("the link".to_owned(), |it| it.name),
-                    neighbour: peer,
+                _ => match interface {
+                    Some(Interface { name, .. }) => Problem::NeighbourSilent {
+                        interface: name,
+                        neighbour: peer,
+                    },
+                    None => Problem::DesignSilent { neighbour: peer },
                 },
             };
             Err(Unreachable {
                 message: problem.to_string(),
                 fix: problem.fix(),
-                is_silent: matches!(problem, Problem::NeighbourSilent { .. }),
+                is_silent: matches!(
+                    problem,
+                    Problem::NeighbourSilent { .. } | Problem::DesignSilent { .. }
+                ),
             })
         }
     }

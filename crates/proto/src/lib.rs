@@ -8,6 +8,7 @@
 //! | [`connect`] | The connection manager, the stock programs' handshakes, and numbers given as options |
 //! | [`endpoint`] | All of these behind one data path, with next hops, faults and events. Start here |
 //! | [`target`] | An endpoint that serves the queue pairs which it is told of, or adopts |
+//! | [`pace`] | How long our own waits are in simulator time |
 //!
 //! A frame goes in with its time, and the responses come out when they are asked for:
 //!
@@ -31,6 +32,7 @@
 
 pub mod connect;
 pub mod endpoint;
+pub mod pace;
 pub mod rules;
 pub mod sync;
 pub mod target;

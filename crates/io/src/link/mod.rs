@@ -1,5 +1,6 @@
 //! Whole Ethernet frames in and out, and what the host knows of its interfaces.
 
+mod bus;
 mod checks;
 mod gids;
 mod interface;
@@ -20,6 +21,7 @@ mod tests;
 mod udp;
 mod watch;
 
+pub use bus::{BusEnd, BusLink};
 pub use checks::{ErrorCounters, Intent, SYSFS, check, check_mtu};
 pub use gids::{GidEntry, OWN_GIDS, kernel_gids, own_gids};
 pub use interface::{Interface, LinkState};
@@ -31,6 +33,7 @@ pub use route::{Membership, NextHop, next_hop, source_towards};
 pub use shared::{Claim, Share, SharedLink, Uplink};
 pub use softroce_proto::endpoint::stack::own_mac;
 pub use softroce_proto::endpoint::{Batch, Received};
+pub(crate) use sys::CloseOnFork;
 pub use tap::TapLink;
 pub use tcp::KernelTcp;
 pub use udp::UdpLink;

@@ -71,6 +71,10 @@ pub enum Problem {
         interface: String,
         neighbour: IpAddr,
     },
+    #[error("{neighbour} did not answer ARP or neighbour discovery on the simulator's bus")]
+    DesignSilent { neighbour: IpAddr },
+    #[error("cannot attach to a simulation at {}: {cause}", path.display())]
+    NoSimulation { path: PathBuf, cause: io::Error },
     #[error("cannot {action} {subject}: {cause}")]
     System {
         action: &'static str,
@@ -172,7 +176,17 @@ impl Problem {
                 "check the address, the cable and the VLAN; for hardware without ARP or ND: \
                  sudo ip neigh replace {neighbour} lladdr MAC dev {interface}"
             ),
-            Self::BadOwnAddress { .. } | Self::CannotListen { .. } | Self::System { .. } => {
+            Self::DesignSilent { .. } => "check the address, and that the design is out of reset; \
+                if it has no ARP, give its MAC with --mac"
+                .into(),
+            Self::NoSimulation { cause, .. } if cause.raw_os_error().is_some() => {
+                "start the test bench first, with this path in softroce.Cable or softroce_listen"
+                    .into()
+            }
+            Self::BadOwnAddress { .. }
+            | Self::CannotListen { .. }
+            | Self::NoSimulation { .. }
+            | Self::System { .. } => {
                 return None;
             }
         })

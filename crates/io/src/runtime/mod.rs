@@ -1,5 +1,7 @@
-//! The clock and all waiting: on the wall clock with threads, or in virtual time with none.
+//! The clock and all waiting: on the wall clock with threads, or in virtual time, which may be a
+//! simulator's.
 
+mod callers;
 mod flag;
 mod realtime;
 mod simulated;
@@ -13,6 +15,8 @@ use std::{fmt, io};
 pub use flag::Flag;
 use realtime::Realtime;
 use simulated::{Simulated, World};
+
+use softroce_proto::pace::Pace;
 
 use crate::Node;
 use crate::endpoint::events::since_1970;
@@ -39,7 +43,31 @@ impl Runtime {
     /// In virtual time, which passes only while a caller waits or says so. Used from one thread,
     /// every run with the same seed is the same.
     pub fn simulated(seed: u64) -> Runtime {
-        Runtime(Clock::Virtual(Arc::new(World::new(seed))))
+        Runtime(Clock::Virtual(Arc::new(World::new(seed, None))))
+    }
+
+    /// In virtual time that another thread sets, with [`Self::set_clock`] and [`Self::run_due`].
+    pub(crate) fn following(seed: u64) -> Runtime {
+        let callers = Some(callers::Callers::default());
+        Runtime(Clock::Virtual(Arc::new(World::new(seed, callers))))
+    }
+
+    /// The speed of the simulator's bus, if a simulator owns the clock.
+    pub fn pace(&self) -> Pace {
+        match &self.0 {
+            Clock::Wall { .. } => Pace::default(),
+            Clock::Virtual(world) => *world.pace.lock(),
+        }
+    }
+
+    /// A wait of our own choice, in the time of this runtime. See [`Pace::scale`].
+    pub fn scaled(&self, wait: Duration) -> Duration {
+        self.pace().scale(wait)
+    }
+
+    /// Whether a simulator owns the clock.
+    pub fn is_simulator(&self) -> bool {
+        self.pace().unit.is_some()
     }
 
     /// Since it was made.
@@ -72,19 +100,29 @@ impl Runtime {
     pub fn sleep(&self, time: Duration) {
         match &self.0 {
             Clock::Wall { .. } => std::thread::sleep(time),
-            Clock::Virtual(world) => {
-                let end = world.now().saturating_add(time);
-                while world.step(end) {}
-            }
+            Clock::Virtual(world) => _ = world.wait_for(time, || None::<()>),
         }
     }
 
     /// For a simulator that owns virtual time: sets the clock, and gives no node a turn.
     /// Time never goes back, and the wall clock is not set.
-    pub fn advance_to(&self, time: Duration) {
+    pub fn set_clock(&self, time: Duration, pace: Pace) {
         if let Clock::Virtual(world) = &self.0 {
             world.advance_to(time);
+            *world.pace.lock() = pace;
         }
+    }
+
+    /// For that simulator: lets the nodes do all that is due now. Returns when more is.
+    pub fn run_due(&self) -> Option<Duration> {
+        match &self.0 {
+            Clock::Wall { .. } => None,
+            Clock::Virtual(world) => world.run_due(),
+        }
+    }
+
+    pub(crate) fn has_nodes(&self) -> bool {
+        matches!(&self.0, Clock::Virtual(world) if world.has_nodes())
     }
 
     /// Drives `node`, whose port must be of this runtime, until the handle is dropped.

@@ -12,6 +12,7 @@
 
 mod application;
 mod batch;
+mod bus;
 pub mod events;
 pub mod faults;
 pub mod framer;
@@ -29,6 +30,7 @@ use std::time::{Duration, SystemTime};
 
 pub use application::{Application, Judged, Judgement, Traffic};
 pub use batch::Batch;
+pub use bus::LowerHeaders;
 use events::{Events, Seen};
 use faults::{Faults, Mark};
 use framer::Hop;
@@ -38,6 +40,7 @@ pub use network::{Medium, Network, PacketOutbox};
 pub use tally::{Rate, Tally};
 
 use crate::connect::cm;
+use crate::pace::Pace;
 use crate::transport::{Engine, Settings};
 use crate::wire::{Content, Frame, PAUSE_ETHERTYPE, Start, Syndrome};
 
@@ -93,6 +96,16 @@ impl Endpoint {
             events: Events::default(),
             tally: Tally::default(),
         }
+    }
+
+    /// In simulator time: the timeouts that we choose follow the bus.
+    pub fn set_pace(&mut self, pace: Pace) {
+        self.network.set_pace(pace);
+    }
+
+    /// As it was last set.
+    pub fn pace(&self) -> Pace {
+        self.network.pace()
     }
 
     /// The connection manager's next event, which has been applied to its queue pair already.

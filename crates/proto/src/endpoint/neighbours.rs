@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use rustc_hash::FxHashMap;
 
+use crate::pace::Pace;
 use crate::transport::Route;
 
 /// As long as the kernel tries.
@@ -50,6 +51,7 @@ pub struct Neighbours {
     known: FxHashMap<IpAddr, Neighbour>,
     held: usize,
     pub has_new_searches: bool,
+    pub pace: Pace,
 }
 
 impl Neighbours {
@@ -108,17 +110,18 @@ impl Neighbours {
 
     /// Notes a fruitless attempt, and says whether that was the last.
     pub fn missed(&mut self, now: Duration, peer: IpAddr, problem: Option<Unreachable>) -> bool {
+        let [pause, give_up] = [SHORTEST_PAUSE, GIVE_UP].map(|wait| self.pace.scale(wait));
         let neighbour = self.touch(now, peer);
         let Some(search) = &mut neighbour.search else {
             return false;
         };
         neighbour.problem = problem;
         let elapsed = now.saturating_sub(search.since);
-        search.next = now + SHORTEST_PAUSE.max(elapsed / 4);
-        if elapsed >= GIVE_UP {
+        search.next = now + pause.max(elapsed / 4);
+        if elapsed >= give_up {
             (neighbour.search, neighbour.checked) = (None, Some(now));
         }
-        elapsed >= GIVE_UP
+        elapsed >= give_up
     }
 
     /// Keeps a packet until the search ends, if there is room.

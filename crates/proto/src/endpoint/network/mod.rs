@@ -11,6 +11,7 @@ use super::neighbours::{Neighbours, Unreachable};
 use super::setup::Identity;
 use super::stack::OwnStack;
 use super::{Batch, Received};
+use crate::pace::Pace;
 use crate::transport::{Outbox, Path, Route};
 use crate::wire::{Content, Envelope, Frame, Mac, Vlans};
 
@@ -62,6 +63,8 @@ pub struct Network {
     pub slot: Option<u8>,
     /// A response goes back the way its request came, whatever the kernel's routes say.
     pub is_responder: bool,
+    /// The next hop to every peer, for hardware that answers no ARP.
+    pub peer_mac: Option<Mac>,
     medium: Medium,
     /// The tags of a stack that is lent.
     lent_with: Vlans,
@@ -89,6 +92,7 @@ impl Network {
             groups: FxHashMap::default(),
             slot: None,
             is_responder: false,
+            peer_mac: None,
             medium: Medium::PointToPoint { peer: None },
             lent_with: Vlans::NONE,
             neighbours: Neighbours::default(),
@@ -116,6 +120,14 @@ impl Network {
         self.medium = medium;
     }
 
+    pub(super) fn set_pace(&mut self, pace: Pace) {
+        self.neighbours.pace = pace;
+    }
+
+    pub(super) fn pace(&self) -> Pace {
+        self.neighbours.pace
+    }
+
     /// What it was set to.
     pub fn medium(&self) -> &Medium {
         &self.medium
@@ -129,19 +141,12 @@ impl Network {
         }
     }
 
-    /// Takes that stack's TCP connections to `serve`, and then sends what it has written.
-    pub fn with_stack<T>(
-        &mut self,
-        now: Duration,
-        serve: impl FnOnce(&mut OwnStack) -> T,
-    ) -> Option<T> {
-        let Medium::Own { stack, .. } = &mut self.medium else {
-            return None;
-        };
-        let served = serve(stack);
-        stack.poll(now, &mut self.framer.frames);
-        self.stack_due = stack.poll_delay(now).map(|delay| now + delay);
-        Some(served)
+    /// Sends what that stack has written.
+    fn poll_stack(&mut self, now: Duration) {
+        if let Medium::Own { stack, .. } = &mut self.medium {
+            stack.poll(now, &mut self.framer.frames);
+            self.stack_due = stack.poll_delay(now).map(|delay| now + delay);
+        }
     }
 
     /// Takes that stack out, for one who serves it and needs the whole endpoint meanwhile.
@@ -163,7 +168,7 @@ impl Network {
     pub fn take_back_stack(&mut self, now: Duration, stack: Box<OwnStack>) {
         let vlans = self.lent_with;
         self.medium = Medium::Own { stack, vlans };
-        self.with_stack(now, |_| ());
+        self.poll_stack(now);
     }
 
     /// Whether it is one of our addresses.
@@ -296,7 +301,7 @@ impl Network {
 
     pub(super) fn handle_timeout(&mut self, now: Duration) {
         if self.stack_due.is_some_and(|due| due <= now) {
-            self.with_stack(now, |_| ());
+            self.poll_stack(now);
         }
     }
 
@@ -390,6 +395,9 @@ impl Network {
                     self.neighbours.want(now, peer, true);
                 }
                 (self.own_mac(), Egress::Link)
+            }
+            Medium::Kernel | Medium::Own { .. } if let Some(mac) = self.peer_mac => {
+                (mac, Egress::Link)
             }
             Medium::Kernel | Medium::Own { .. } => {
                 let has_hop = self.framer.hop(peer).is_some();
