@@ -2,10 +2,13 @@
 
 use std::env;
 use std::ffi::OsString;
+use std::fmt::Display;
+use std::net::IpAddr;
 use std::path::PathBuf;
+use std::str::FromStr;
 use std::sync::Arc;
 
-use softroce_io::{Place, Runtime, Sharing};
+use softroce_io::{Place, Sharing};
 
 use crate::connect::spec::{BenchSpec, FaultSpec};
 use crate::endpoint::framer::Marking;
@@ -13,9 +16,12 @@ use crate::link::Share;
 use crate::report::live::Recorder;
 use crate::verbs::raw::{Driver, RawDevice};
 use crate::verbs::{Device, DeviceOptions};
-use crate::wire::Psn;
+use crate::wire::{Mac, Psn};
 
 const INTERFACE: &str = "SOFTROCE_IFACE";
+const SIMULATOR: &str = "SOFTROCE_SIM";
+const ADDRESS: &str = "SOFTROCE_IP";
+const PEER_MAC: &str = "SOFTROCE_PEER_MAC";
 const QUIET: &str = "SOFTROCE_QUIET";
 const OFFLOAD: &str = "SOFTROCE_OFFLOAD";
 const JSON: &str = "SOFTROCE_JSON";
@@ -30,6 +36,10 @@ const SEED: &str = "SOFTROCE_SEED";
 pub struct Launch {
     /// Without one, the device reaches only this host.
     pub interface: Option<String>,
+    pub(crate) simulator: Option<PathBuf>,
+    /// Of our own, in place of the kernel's.
+    pub(crate) address: Option<IpAddr>,
+    pub(crate) peer_mac: Option<Mac>,
     pub quiet: bool,
     pub(crate) offload: bool,
     pub(crate) json: Option<PathBuf>,
@@ -57,23 +67,28 @@ impl Launch {
         let is_on = |name| value(name).is_some_and(|value| value != "0");
         let faults = text(FAULTS).unwrap_or_default();
         let faults: Result<_, _> = faults.split_terminator(';').map(str::parse).collect();
-        let seed = text(SEED).map(|seed| seed.parse()).transpose();
-        let byte = |name| {
-            let number = text(name).map(|number| number.parse()).transpose();
-            number.map_err(|why| format!("{name}: {why}"))
-        };
+        fn parsed<T: FromStr<Err: Display>>(
+            name: &str,
+            text: Option<String>,
+        ) -> Result<Option<T>, String> {
+            let value = text.map(|text| text.parse()).transpose();
+            value.map_err(|why| format!("{name}: {why}"))
+        }
         Ok(Launch {
             marking: Marking {
-                traffic_class: byte(TCLASS)?,
-                vlan_priority: byte(VLAN_PRIORITY)?,
+                traffic_class: parsed(TCLASS, text(TCLASS))?,
+                vlan_priority: parsed(VLAN_PRIORITY, text(VLAN_PRIORITY))?,
             },
             interface: text(INTERFACE),
+            simulator: value(SIMULATOR).map(PathBuf::from),
+            address: parsed(ADDRESS, text(ADDRESS))?,
+            peer_mac: parsed(PEER_MAC, text(PEER_MAC))?,
             quiet: is_on(QUIET),
             offload: is_on(OFFLOAD),
             json: value(JSON).map(PathBuf::from),
             pcap: value(PCAP).map(PathBuf::from),
             faults: faults.map_err(|why| format!("{FAULTS}: {why}"))?,
-            seed: seed.map_err(|why| format!("{SEED}: {why}"))?,
+            seed: parsed(SEED, text(SEED))?,
         })
     }
 
@@ -83,6 +98,9 @@ impl Launch {
         let text = |byte: Option<u8>| byte.map(|byte| byte.to_string().into());
         let all = [
             (INTERFACE, self.interface.clone().map(OsString::from)),
+            (SIMULATOR, self.simulator.clone().map(OsString::from)),
+            (ADDRESS, self.address.map(|it| it.to_string().into())),
+            (PEER_MAC, self.peer_mac.map(|it| it.to_string().into())),
             (QUIET, self.quiet.then(|| "1".into())),
             (OFFLOAD, self.offload.then(|| "1".into())),
             (JSON, self.json.clone().map(OsString::from)),
@@ -115,14 +133,21 @@ impl Launch {
         }
         let options =
             (DeviceOptions::new().marking(self.marking)).segmentation_offload(self.offload);
-        let place = self
-            .interface
-            .clone()
-            .map_or(Place::Local, Place::Interface);
+        let options = (self.address.into_iter()).fold(options, DeviceOptions::own_address);
+        let options = options.peer_mac(self.peer_mac);
+        let place = match (self.simulator.clone(), self.interface.clone()) {
+            (Some(path), _) => Place::Simulator(path),
+            (None, name) => name.map_or(Place::Local, Place::Interface),
+        };
         let words = |error: crate::verbs::Error| error.to_string();
         let link = options.open_link(place, Sharing::Slot).map_err(words)?;
-        let share = link.share.ok_or("the link cannot be shared")?;
-        let mut driver = (options.driver(link.attachment, &Runtime::realtime())).map_err(words)?;
+        let share = match link.share {
+            Some(share) => share,
+            // An address of our own is one process's, and so are its CM ports.
+            None => Share::take(Some(&format!("process {}", std::process::id())))
+                .map_err(|problem| problem.to_string())?,
+        };
+        let mut driver = (options.driver(link.attachment, &link.runtime)).map_err(words)?;
         driver.inject(&self.bench());
         let (json, pcap) = (self.json.as_deref(), self.pcap.as_deref());
         if json.or(pcap).is_some() {
@@ -148,6 +173,9 @@ mod tests {
     fn every_option_survives_the_environment() {
         let launch = Launch {
             interface: Some("eth0".into()),
+            simulator: Some("/a b.sock".into()),
+            address: Some([198, 18, 0, 1].into()),
+            peer_mac: Some(Mac([2, 0, 0, 0, 0, 1])),
             quiet: true,
             offload: true,
             json: Some("a b.jsonl".into()),

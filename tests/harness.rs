@@ -7,6 +7,7 @@ use std::process::{Child, Command};
 use std::time::Duration;
 
 use softroce::offline::{Capture, Severity};
+use softroce::sim::End;
 use softroce::sim::Simulator;
 use softroce_proto::wire::{Headers, Nak, Opcode, Packet, Psn, Qpn, Reth, Syndrome};
 use softroce_testing::namespace::{in_namespace, ip, until, veth};

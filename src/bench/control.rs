@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, bail};
 
-use super::PEER_TIMEOUT;
+use super::{PEER_TIMEOUT, peer_timeout};
 use crate::connect::handshake::{Abilities, Carrier, Client, ClientStep, MAX_SEND_LEN, Test};
 use crate::verbs::{
     Access, CmOptions, CompletionQueue, Device, ErrorKind, QpOptions, QueuePair, ReceiveRequest,
@@ -24,6 +24,7 @@ pub enum Control {
         qp: QueuePair,
         cq: CompletionQueue,
         inbox: Region,
+        timeout: Duration,
     },
 }
 
@@ -50,7 +51,13 @@ impl Control {
             server,
             &options.clone().initiator_depth(0).responder_depth(0),
         )?;
-        Ok(Control::Sends { qp, cq, inbox })
+        let timeout = peer_timeout(device);
+        Ok(Control::Sends {
+            qp,
+            cq,
+            inbox,
+            timeout,
+        })
     }
 
     fn send(&mut self, message: &[u8]) -> Result<()> {
@@ -75,8 +82,13 @@ impl Control {
                     Ok(count) => Ok(Some(bytes[..count].to_vec())),
                 }
             }
-            Control::Sends { qp, cq, inbox } => loop {
-                let done = cq.wait(PEER_TIMEOUT)?;
+            Control::Sends {
+                qp,
+                cq,
+                inbox,
+                timeout,
+            } => loop {
+                let done = cq.wait(*timeout)?;
                 if done.status() == Status::Flushed {
                     return Ok(None);
                 } else if done.clone().into_result()?.kind() == WorkKind::Receive {
@@ -97,11 +109,11 @@ pub fn connect_soon(
     options: &CmOptions,
 ) -> Result<()> {
     let runtime = device.runtime();
-    let end = runtime.now() + LISTEN_DELAY;
+    let end = runtime.now() + runtime.scaled(LISTEN_DELAY);
     loop {
         match qp.connect(server, options) {
             Err(error) if error.kind() == ErrorKind::Rejected && runtime.now() < end => {
-                runtime.sleep(Duration::from_millis(20));
+                runtime.sleep(runtime.scaled(Duration::from_millis(20)));
             }
             result => return Ok(result.map(drop)?),
         }

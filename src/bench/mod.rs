@@ -14,13 +14,19 @@ pub use perftest::{Bench, Connect, Progress};
 pub use ping::{Ping, Pong};
 pub use runs::Figures;
 
-use super::verbs::{Access, Attributes, Domain, QpOptions, QueuePair};
+use super::verbs::{Access, Attributes, Device, Domain, QpOptions, QueuePair};
 use crate::connect::spec::{Declared, QpSpec, RegionSpec};
 
 /// How long a peer may stay silent.
 pub const PEER_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// [`PEER_TIMEOUT`] by the device's clock.
+fn peer_timeout(device: &Device) -> Duration {
+    device.runtime().scaled(PEER_TIMEOUT)
+}
+
 /// The responder's numbers, as it was given them: `qpn` is its own, and `peer-qpn` is ours.
+/// With no queue pair, it is connected by CM, and has no handshake beyond that.
 #[derive(Clone, Debug)]
 pub struct Fixed {
     pub qps: Vec<QpSpec>,
@@ -32,7 +38,6 @@ impl Fixed {
     pub fn of(declared: Declared) -> Result<Option<Fixed>> {
         match (&declared.qps[..], &declared.regions[..]) {
             ([], []) => Ok(None),
-            ([], _) => bail!("--mr needs --qp: a handshake gives its own region"),
             (_, [_, _, ..]) => bail!("give one --mr, the region to use"),
             _ => Ok(Some(Fixed {
                 region: declared.regions.into_iter().next(),
@@ -43,12 +48,12 @@ impl Fixed {
 }
 
 /// Our end of a queue pair that has no handshake.
-fn fixed_qp(
+pub(crate) fn fixed_qp(
     domain: &Domain,
     options: QpOptions,
     spec: &QpSpec,
     base: Attributes,
-) -> Result<QueuePair> {
+) -> Result<QueuePair, crate::verbs::Error> {
     let qp = domain.create_qp(&options.qpn(spec.peer_qpn.value()))?;
     let attributes = (base.peer_qpn(spec.qpn.value()))
         .mtu(spec.mtu.unwrap_or(QpSpec::DEFAULT_MTU))

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use super::control::{Control, Talk, connect_soon};
 use super::runs::{Figures, Lane, Rig};
-use super::{Fixed, fixed_qp};
+use super::{Fixed, fixed_qp, peer_timeout};
 use crate::connect::handshake::{Abilities, ClientStep, QKEY, QpRecord, Report, Test, Verb};
 use crate::verbs::{
     Access, Address, Attributes, CmOptions, Destination, Device, Mtu, QueuePair, Remote, Transport,
@@ -51,9 +51,13 @@ impl Bench {
     /// What cannot work is refused before anything is sent.
     pub fn validate(&self) -> Result<()> {
         let (test, transport) = (&self.test, self.transport());
+        let is_by_cm = match &self.way {
+            Connect::Fixed(fixed) => fixed.qps.is_empty(),
+            way => matches!(way, Connect::Cm),
+        };
         let is_allowed = match transport {
             Transport::Rc => true,
-            Transport::Uc => !test.verb.is_read_or_atomic() && !matches!(self.way, Connect::Cm),
+            Transport::Uc => !test.verb.is_read_or_atomic() && !is_by_cm,
             Transport::Ud => test.verb == Verb::Send && matches!(self.way, Connect::Tcp),
             _ => false,
         };
@@ -112,7 +116,7 @@ impl Bench {
         let control = match &self.way {
             Connect::Fixed(fixed) => return self.run_fixed(device, fixed, report),
             Connect::Tcp => Control::tcp(self.server)?,
-            Connect::Cm => Control::over_cm(device, self.server, &self.cm_options(mtu))?,
+            Connect::Cm => Control::over_cm(device, self.server, &self.cm_options(device, mtu))?,
         };
         let read_depth = READ_DEPTH;
         let mut talk = Talk::new(control, Abilities { mtu, read_depth }, self.test);
@@ -136,7 +140,7 @@ impl Bench {
         for index in 0..count {
             let (qp, psn) = (rig.create_qp()?, Psn::new(fastrand::u32(..)));
             if matches!(self.way, Connect::Cm) {
-                connect_soon(device, &qp, self.server, &self.cm_options(mtu))?;
+                connect_soon(device, &qp, self.server, &self.cm_options(device, mtu))?;
             }
             let inbox = rig.inbox(index);
             talk.client.provide(QpRecord {
@@ -194,12 +198,15 @@ impl Bench {
         Ok(device.source_for(self.server.ip(), self.source)?)
     }
 
-    fn cm_options(&self, mtu: Mtu) -> CmOptions {
+    fn cm_options(&self, device: &Device, mtu: Mtu) -> CmOptions {
         // A stock server refuses more than its test needs.
         let reads =
             self.test.verb.is_read_or_atomic() || (self.checks && self.test.verb == Verb::Write);
         let depth = if reads { READ_DEPTH } else { 0 };
-        let options = CmOptions::new().mtu(mtu).ack_timeout(self.ack_timeout);
+        let options = CmOptions::new()
+            .timeout(peer_timeout(device))
+            .mtu(mtu)
+            .ack_timeout(self.ack_timeout);
         let options = options.initiator_depth(depth).responder_depth(depth);
         self.source.into_iter().fold(options, CmOptions::source)
     }
@@ -246,13 +253,20 @@ impl Bench {
         fixed: &Fixed,
         report: &mut dyn FnMut(Progress),
     ) -> Result<()> {
-        let mut rig = Rig::new(device, self, fixed.qps.len(), 0)?;
+        let mut rig = Rig::new(device, self, self.test.qps as usize, 0)?;
         let start =
             (fixed.region.as_ref()).map_or(Remote::new(0, 0), |r| Remote::new(r.va, r.rkey));
-        for (index, spec) in fixed.qps.iter().enumerate() {
-            let attributes = self.attributes(device, self.server.ip())?;
+        for index in 0..self.test.qps as usize {
+            let qp = if let Some(spec) = fixed.qps.get(index) {
+                let attributes = self.attributes(device, self.server.ip())?;
+                fixed_qp(&rig.domain, rig.qp_options(), spec, attributes)?
+            } else {
+                let (qp, mtu) = (rig.create_qp()?, self.mtu.unwrap_or(device.mtu()));
+                qp.connect(self.server, &self.cm_options(device, mtu))?;
+                qp
+            };
             rig.lanes.push(Lane {
-                qp: fixed_qp(&rig.domain, rig.qp_options(), spec, attributes)?,
+                qp,
                 remote: start.offset(index * self.test.size as usize),
                 destination: None,
             });

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Fixed, PEER_TIMEOUT, fixed_qp, same_data};
+use super::{Fixed, fixed_qp, peer_timeout, same_data};
 use crate::connect::rping::{MESSAGE_LEN, ping_data, write_buffer};
 use crate::verbs::{
     Access, Address, Attributes, CmOptions, CompletionQueue, Device, Mtu, QpOptions, QueuePair,
@@ -38,6 +38,7 @@ struct Ends {
     /// The source, the sink, and room for a message.
     memory: Region,
     size: usize,
+    timeout: Duration,
 }
 
 impl Ping {
@@ -75,19 +76,23 @@ impl Ping {
         let access = Access::LOCAL_WRITE | Access::REMOTE_READ | Access::REMOTE_WRITE;
         let memory = domain.register(2 * self.size + MESSAGE_LEN, access)?;
         let options = QpOptions::new(Transport::Rc, &cq);
-        let qp = if let Some(fixed) = &self.fixed {
+        let timeout = peer_timeout(device);
+        let qp = if let Some(spec) = self.fixed.as_ref().and_then(|fixed| fixed.qps.first()) {
             let address =
                 (self.source.into_iter()).fold(Address::new(self.server.ip()), Address::source);
             let attributes = Attributes::new()
                 .address(address)
                 .ack_timeout(self.ack_timeout);
-            fixed_qp(&domain, options, &fixed.qps[0], attributes)?
+            fixed_qp(&domain, options, spec, attributes)?
         } else {
             let (qp, mtu) = (
                 domain.create_qp(&options)?,
                 self.mtu.unwrap_or(device.mtu()),
             );
-            let cm = CmOptions::new().mtu(mtu).ack_timeout(self.ack_timeout);
+            let cm = CmOptions::new()
+                .timeout(timeout)
+                .mtu(mtu)
+                .ack_timeout(self.ack_timeout);
             let cm = self.source.into_iter().fold(cm, CmOptions::source);
             qp.connect(self.server, &cm.initiator_depth(1).responder_depth(1))?;
             qp
@@ -98,6 +103,7 @@ impl Ping {
             cq,
             memory,
             size,
+            timeout,
         })
     }
 }
@@ -114,7 +120,7 @@ impl Ends {
         let inbox = self.memory.slice(2 * self.size, MESSAGE_LEN);
         self.qp.post_receive(&[ReceiveRequest::new(inbox)])?;
         self.qp.post_send(&[SendRequest::send_inline(&message)])?;
-        while self.cq.wait(PEER_TIMEOUT)?.into_result()?.kind() != WorkKind::Receive {}
+        while self.cq.wait(self.timeout)?.into_result()?.kind() != WorkKind::Receive {}
         Ok(())
     }
 
@@ -122,7 +128,7 @@ impl Ends {
         let [source, sink] = [0, self.size].map(|offset| self.memory.slice(offset, self.size));
         let write = SendRequest::write(source, at).signaled(false);
         self.qp.post_send(&[write, SendRequest::read(sink, at)])?;
-        self.cq.wait(PEER_TIMEOUT)?.into_result()?;
+        self.cq.wait(self.timeout)?.into_result()?;
         Ok(())
     }
 }

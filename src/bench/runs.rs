@@ -1,9 +1,10 @@
 //! The timed loops of the bandwidth and latency tests.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
+use softroce_io::Runtime;
 
 use super::{Bench, Mismatch, PEER_TIMEOUT, same_data};
 use crate::connect::handshake::{Report, Verb};
@@ -88,6 +89,7 @@ pub struct Rig<'a> {
     pub lanes: Vec<Lane>,
     pub domain: Domain,
     bench: &'a Bench,
+    runtime: Runtime,
     cq: CompletionQueue,
     /// What we send, and where answers and the server's own messages go.
     outbox: Region,
@@ -134,6 +136,7 @@ impl<'a> Rig<'a> {
                 .register((qps * slots_each).max(first_inbox + qps) * slot_len, access)?,
             domain,
             bench,
+            runtime: device.runtime(),
             slot_len,
             slots_each,
             first_inbox,
@@ -188,13 +191,13 @@ impl<'a> Rig<'a> {
         self.outbox.write(0, &data)?;
         let is_ping_pong = server_plays && !test.bandwidth && !test.verb.is_read_or_atomic();
         let mut checker = Checker::new(self.lanes.len());
-        let start = Instant::now();
+        let start = self.runtime.now();
         let times = match (test.bandwidth, is_ping_pong) {
             (true, _) => self.stream(size, &mut checker).map(|()| Vec::new()),
             (false, false) => self.one_by_one(size, &mut checker),
             (false, true) => self.ping_pong(&data[..size]),
         }?;
-        let seconds = start.elapsed().as_secs_f64();
+        let seconds = (self.runtime.now() - start).as_secs_f64();
         if test.bidirectional && test.verb.takes_receives() {
             self.await_server(size, &mut checker)?;
         }
@@ -236,9 +239,9 @@ impl<'a> Rig<'a> {
     fn spin(&mut self, is_over: impl Fn(&Self) -> bool) -> Result<()> {
         const BATCH: usize = 64;
         self.done.clear();
-        let start = Instant::now();
+        let end = self.runtime.now() + self.runtime.scaled(PEER_TIMEOUT);
         while self.cq.poll(&mut self.done, BATCH)? == 0 && !is_over(self) {
-            if start.elapsed() > PEER_TIMEOUT {
+            if self.runtime.now() > end {
                 self.done.push(
                     self.cq
                         .wait(Duration::ZERO)
@@ -290,12 +293,12 @@ impl<'a> Rig<'a> {
     fn one_by_one(&mut self, size: usize, checker: &mut Checker) -> Result<Vec<Duration>> {
         let iterations = self.bench.test.iterations;
         let round = |message| {
-            let start = Instant::now();
+            let start = self.runtime.now();
             self.lanes[0]
                 .qp
                 .post_send(&[self.request(0, message, size)])?;
             self.spin(|_| false)?;
-            let time = start.elapsed();
+            let time = self.runtime.now() - start;
             checker.take(self, size).map(|()| time)
         };
         (0..iterations).map(round).collect()
@@ -315,7 +318,7 @@ impl<'a> Rig<'a> {
                 unacknowledged -= self.done.len();
             }
             self.outbox.write(last, &[round as u8])?;
-            let start = Instant::now();
+            let start = self.runtime.now();
             self.lanes[0]
                 .qp
                 .post_send(&[self.request(0, u64::MAX - 1, data.len())])?;
@@ -328,7 +331,7 @@ impl<'a> Rig<'a> {
                 is_write.then_some((round + 1) as u8),
                 &mut unacknowledged,
             )?;
-            times.push(start.elapsed() / 2);
+            times.push((self.runtime.now() - start) / 2);
             if !is_write {
                 self.check_echo(data.len())?;
                 if round < test.iterations {

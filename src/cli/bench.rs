@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use super::client::{ClientArgs, conclude, parse_timeout_code};
+use super::client::{ClientArgs, ack_timeout, conclude, parse_timeout_code};
 use super::exit::{Outcome, print};
 use crate::bench::{Bench, Connect, Figures, Progress};
 use crate::connect::handshake::{self, MAX_QPS, Method, Test, Verb};
@@ -14,6 +14,8 @@ use crate::wire::{MAX_MESSAGE, Transport};
 /// That of perftest's `-a`.
 const LARGEST_OF_ALL: u64 = 1 << 23;
 const MAX_DEPTH: u64 = 1 << 15;
+/// perftest's counts would take a simulator hours.
+const SIMULATED_ITERATIONS: u64 = 10;
 
 #[derive(Debug, clap::Args)]
 #[group(skip)]
@@ -29,7 +31,7 @@ pub struct Args {
     #[arg(long, short, conflicts_with = "size")]
     all: bool,
 
-    /// The messages of each queue pair [default: 1000, for write_bw 5000]
+    /// The messages of each queue pair [default: 1000, for write_bw 5000, with --sim 10]
     #[arg(long, short = 'n', value_name = "N", value_parser = |text: &str| parse_count(text, 1 << 30))]
     iterations: Option<u64>,
 
@@ -45,7 +47,7 @@ pub struct Args {
     #[arg(long, short = 'c', value_name = "TYPE", value_parser = spec::parse_transport)]
     transport: Option<Transport>,
 
-    /// Connect by RDMA-CM, not TCP
+    /// Connect by RDMA-CM, not TCP: as perftest does, or with --mr, plainly
     #[arg(long, short = 'R', conflicts_with = "qp")]
     cm: bool,
 
@@ -65,9 +67,9 @@ pub struct Args {
     #[arg(long)]
     compare_swap: bool,
 
-    /// Wait 4.096 us times 2 to this power for an ACK
-    #[arg(long, short = 'u', value_name = "CODE", default_value = "14", value_parser = parse_timeout_code)]
-    ack_timeout: u8,
+    /// Wait 4.096 us times 2 to this power for an ACK [default: 14, or with --sim what suits the bus]
+    #[arg(long, short = 'u', value_name = "CODE", value_parser = parse_timeout_code)]
+    ack_timeout: Option<u8>,
 
     /// Check the data: read WRITEs back, compare READs, count atomics, expect SENDs echoed
     #[arg(long)]
@@ -88,7 +90,17 @@ pub struct Args {
 pub fn run(mut args: Args) -> Outcome {
     let usual = Test::new(args.test.verb, !args.test.latency);
     let fixed = args.client.fixed()?;
-    let declared = fixed.as_ref().map(|fixed| fixed.qps[0].transport);
+    let given = fixed.as_ref().map_or(&[][..], |fixed| &fixed.qps);
+    if given.is_empty() && !args.cm {
+        if fixed.is_some() {
+            return Err(
+                "--mr needs -R or --qp: perftest's TCP handshake gives its own region".into(),
+            );
+        }
+        args.client.link.refuse_tcp()?;
+    }
+    let declared = given.first().map(|qp| qp.transport);
+    let simulated = args.client.link.sim.as_ref().map(|_| SIMULATED_ITERATIONS);
     if let Some((asked, declared)) = args.transport.zip(declared).filter(|(a, b)| a != b) {
         let why = format!("-c asks for {asked}, and the QP of --qp is {declared}; give it type=");
         return Err(why.into());
@@ -105,10 +117,11 @@ pub fn run(mut args: Args) -> Outcome {
         } else {
             args.size.unwrap_or(usual.size)
         },
-        iterations: args.iterations.unwrap_or(usual.iterations),
-        qps: fixed
-            .as_ref()
-            .map_or(args.qps as u32, |fixed| fixed.qps.len() as u32),
+        iterations: args.iterations.or(simulated).unwrap_or(usual.iterations),
+        qps: match given.len() {
+            0 => args.qps as u32,
+            count => count as u32,
+        },
         fetch_add: usual.verb == Verb::Atomic && !args.compare_swap,
         gigabits: args.report_gbits,
         bidirectional: args.bidirectional,
@@ -124,12 +137,13 @@ pub fn run(mut args: Args) -> Outcome {
         source: args.client.source(),
         mtu: args.client.mtu,
         depth: args.depth as usize,
-        ack_timeout: args.ack_timeout,
+        ack_timeout: 0,
         checks: args.check,
         negotiates: !args.no_negotiation,
     };
     bench.validate()?;
     let device = args.client.open(bench.server, args.offload)?;
+    bench.ack_timeout = ack_timeout(&device, args.ack_timeout, 14);
     if test.transport == Some(Transport::Ud) && args.size.is_none() {
         // As perftest does.
         bench.test.size = test

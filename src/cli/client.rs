@@ -11,8 +11,9 @@ use super::link::LinkArgs;
 use super::output::{Output, Outputs};
 use crate::bench::Fixed;
 use crate::connect::spec::{self, parse_port};
+use crate::verbs::raw::RawDevice;
 use crate::verbs::{Device, DeviceOptions};
-use crate::wire::{Mtu, ROCE_PORT};
+use crate::wire::{Mac, Mtu, ROCE_PORT};
 
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Link")]
@@ -27,6 +28,10 @@ pub struct ClientArgs {
 
     #[command(flatten)]
     pub link: LinkArgs,
+
+    /// The server's MAC, if it answers no ARP
+    #[arg(long, value_name = "MAC", requires = "place")]
+    mac: Option<Mac>,
 
     /// The UDP port of RoCE, in both directions
     #[arg(long, value_name = "PORT", default_value_t = ROCE_PORT, value_parser = parse_port)]
@@ -69,16 +74,23 @@ impl ClientArgs {
     pub fn open(&self, server: SocketAddr, offloads: bool) -> Result<Device, Failure> {
         let recording = (self.outputs.borrow_mut()).open("--pcap", self.pcap.as_deref())?;
         let options = DeviceOptions::new().udp_port(self.udp_port);
-        let options = options.segmentation_offload(offloads);
+        let options = options.segmentation_offload(offloads).peer_mac(self.mac);
         let options = self.pcap.iter().fold(options, DeviceOptions::record);
         let device = self.link.open(server.ip(), options)?;
         recording.into_iter().for_each(Output::keep);
+        if self.link.sim.is_some() {
+            // Its first frame measures the bus, by which the timeouts are then picked.
+            RawDevice::new(device.clone()).find_way(server.ip())?;
+        }
         Ok(device)
     }
 }
 
 /// A test that has begun and fails is a result, not bad usage.
 pub fn conclude(device: &Device, result: anyhow::Result<()>) -> Outcome {
+    if let Some(why) = device.link_failure().filter(|_| result.is_err()) {
+        return Err(why.into());
+    }
     if let Err(error) = &result {
         anstream::eprintln!("error: {error:#}");
         for (latest, count) in device.drops() {
@@ -89,6 +101,11 @@ pub fn conclude(device: &Device, result: anyhow::Result<()>) -> Outcome {
     }
     device.flush(Duration::from_secs(5))?;
     Ok(result.map_or(Exit::Faults, |()| Exit::Clean))
+}
+
+/// The code that was given, or else the usual one at the pace of the device's link.
+pub fn ack_timeout(device: &Device, given: Option<u8>, usual: u8) -> u8 {
+    given.unwrap_or(device.runtime().pace().scale_code(usual))
 }
 
 /// For `--ack-timeout`.

@@ -1,6 +1,7 @@
 //! The link options of every command that talks to one server.
 
 use std::net::{IpAddr, UdpSocket};
+use std::path::PathBuf;
 
 use softroce_io::{Place, Sharing};
 
@@ -14,11 +15,15 @@ use crate::verbs::{Device, DeviceOptions};
 #[command(next_help_heading = "Link")]
 pub struct LinkArgs {
     /// The interface to use; without CAP_NET_RAW, through UDP sockets [default: a UDP socket, or the way to a softroce of this host]
-    #[arg(long, short, value_name = "IF")]
+    #[arg(long, short, value_name = "IF", group = "place")]
     pub iface: Option<String>,
 
-    /// An address of our own on that interface, not the kernel's
-    #[arg(long, value_name = "ADDRESS", value_parser = spec::parse_address, requires = "iface")]
+    /// Attach to the simulation that listens at this path instead
+    #[arg(long, value_name = "PATH", group = "place", requires = "ip")]
+    pub sim: Option<PathBuf>,
+
+    /// An address of our own, on that interface or in that simulation
+    #[arg(long, value_name = "ADDRESS", value_parser = spec::parse_address, requires = "place")]
     pub ip: Option<IpAddr>,
 
     /// The VLAN of that address
@@ -39,11 +44,20 @@ impl LinkArgs {
         self.ip.or(self.source)
     }
 
+    /// For a command that is about to use the kernel's TCP, which would not reach the design.
+    pub fn refuse_tcp(&self) -> Result<(), Failure> {
+        match self.sim {
+            Some(_) => Err("--sim has no TCP handshake; connect with -R, or give the design's numbers with --qp".into()),
+            None => Ok(()),
+        }
+    }
+
     pub fn open(&self, server: IpAddr, options: DeviceOptions) -> Result<Device, Failure> {
         let options = options.marking(self.marking.into());
         let options = (self.ip.into_iter()).fold(options, DeviceOptions::own_address);
         let options = self.vlan.into_iter().fold(options, DeviceOptions::vlan);
         let named = self.iface.clone().map(Place::Interface);
+        let named = named.or(self.sim.clone().map(Place::Simulator));
         if let Some(place) = named.or_else(|| Place::of_process_at(server)) {
             return Ok(options.open_at(place, Sharing::Slot)?);
         }

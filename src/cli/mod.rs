@@ -19,11 +19,13 @@ mod ping;
 mod policy;
 mod probe;
 mod replay;
+mod requester;
 mod responder;
 mod run;
 
 use std::process::ExitCode;
 
+pub use requester::requester;
 pub use responder::{simulator::simulator, softroce_responder};
 
 /// A RoCEv2 endpoint in user space that says why a packet was ignored.

@@ -1,6 +1,6 @@
 //! `softroce ping`: rping's client.
 
-use super::client::{ClientArgs, conclude, parse_timeout_code};
+use super::client::{ClientArgs, ack_timeout, conclude, parse_timeout_code};
 use super::exit::{Outcome, print};
 use crate::bench::{Ping, Pong};
 use crate::connect::rping;
@@ -17,25 +17,26 @@ pub struct Args {
     #[arg(long, short = 'S', value_name = "SIZE", default_value = "64", value_parser = |text: &str| parse_count(text, 1 << 20))]
     size: u64,
 
-    /// Wait 4.096 us times 2 to this power for an ACK
-    #[arg(long, short = 'u', value_name = "CODE", default_value = "16", value_parser = parse_timeout_code)]
-    ack_timeout: u8,
+    /// Wait 4.096 us times 2 to this power for an ACK [default: 16, or with --sim what suits the bus]
+    #[arg(long, short = 'u', value_name = "CODE", value_parser = parse_timeout_code)]
+    ack_timeout: Option<u8>,
 
     #[command(flatten)]
     client: ClientArgs,
 }
 
 pub fn run(mut args: Args) -> Outcome {
+    let (server, fixed) = (args.client.server(rping::PORT)?, args.client.fixed()?);
+    let device = args.client.open(server, false)?;
     let ping = Ping {
-        server: args.client.server(rping::PORT)?,
+        server,
         source: args.client.source(),
-        fixed: args.client.fixed()?,
+        fixed,
         mtu: args.client.mtu,
         size: args.size as usize,
         count: args.count,
-        ack_timeout: args.ack_timeout,
+        ack_timeout: ack_timeout(&device, args.ack_timeout, 16),
     };
-    let device = args.client.open(ping.server, false)?;
     let (size, server, mut printed) = (ping.size, ping.server.ip(), Ok(()));
     let result = ping.run(&device, &mut |Pong { number, time }| {
         let line = format!("{size} bytes from {server}: ping {number}, intact, {time:.1?}");

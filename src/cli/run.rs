@@ -3,6 +3,7 @@
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io::Read;
+use std::net::IpAddr;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
 use std::os::unix::process::CommandExt;
@@ -14,9 +15,11 @@ use super::exit::{Exit, Failure, Outcome};
 use super::faults::FaultArgs;
 use super::marking::MarkingArgs;
 use super::output::{Output, Outputs};
+use crate::connect::spec;
 use crate::endpoint::framer::Marking;
 use crate::launch::Launch;
 use crate::link::Interface;
+use crate::wire::Mac;
 
 const LIBRARY: &str = "libsoftroce_verbs.so";
 /// Links to the one library: a copy would be initialised twice.
@@ -25,8 +28,20 @@ const NAMES: [&str; 2] = ["libibverbs.so.1", "librdmacm.so.1"];
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// The Ethernet interface whose addresses the device has [default: it reaches only this host]
-    #[arg(short, long, value_name = "IF")]
+    #[arg(short, long, value_name = "IF", group = "place")]
     iface: Option<String>,
+
+    /// Attach the device to the simulation that listens at this path instead
+    #[arg(long, value_name = "PATH", group = "place", requires = "ip")]
+    sim: Option<PathBuf>,
+
+    /// An address of the device's own, on that interface or in that simulation. One process can have it
+    #[arg(long, value_name = "ADDRESS", value_parser = spec::parse_address, requires = "place")]
+    ip: Option<IpAddr>,
+
+    /// The peer's MAC, if it answers no ARP
+    #[arg(long, value_name = "MAC", requires = "place")]
+    mac: Option<Mac>,
 
     /// Send by segmentation offload: faster, but with a UDP checksum, which is untested on a ConnectX
     #[arg(long, requires = "iface")]
@@ -72,6 +87,9 @@ pub fn run(args: Args) -> Outcome {
     }
     let launch = Launch {
         interface: args.iface,
+        simulator: args.sim.map(std::path::absolute).transpose()?,
+        address: args.ip,
+        peer_mac: args.mac,
         quiet: args.quiet,
         offload: args.offload,
         json,

@@ -20,6 +20,7 @@ pub struct Host {
     pub first_psn: Option<Psn>,
     picked: u32,
     domains: u32,
+    has_declared_regions: bool,
 }
 
 impl Host {
@@ -31,6 +32,7 @@ impl Host {
             first_psn: None,
             picked: 0,
             domains: 0,
+            has_declared_regions: false,
         }
     }
 
@@ -44,6 +46,7 @@ impl Host {
 
     /// Sets up what the user has declared, and loads the regions' files.
     pub fn declare(&mut self, declared: &Declared) -> Result<(), String> {
+        self.has_declared_regions = !declared.regions.is_empty();
         let mut steps = Target::steps_for(declared);
         (steps.try_for_each(|step| self.set_up(step))).map_err(|error| error.to_string())?;
         let loaded = (self.target.regions()).try_for_each(crate::region_files::load_its_file);
@@ -95,6 +98,14 @@ impl Host {
     pub(super) fn new_domain(&mut self) -> u32 {
         self.domains = self.domains.checked_add(1).unwrap_or(1);
         self.domains
+    }
+
+    /// For a client that connects by CM and is announced no region: it may use the declared ones.
+    pub(super) fn domain_for_cm(&mut self) -> u32 {
+        match self.has_declared_regions {
+            true => 0,
+            false => self.new_domain(),
+        }
     }
 
     /// Our address for a peer: of its family and scope, and the one that it used if that will do.

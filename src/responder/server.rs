@@ -61,7 +61,7 @@ pub struct Server {
     next_chores: Duration,
     next_tick: Duration,
     next_survey: Duration,
-    /// When we may next say what came instead of RoCE, and how many kinds we then named.
+    /// When we last said what came instead of RoCE, and how many kinds we then named.
     next_census: (Duration, Option<usize>),
     hears_everything: bool,
     send_error: Option<ErrorKind>,
@@ -90,7 +90,7 @@ impl Server {
             next_chores: Duration::ZERO,
             next_tick: Duration::ZERO,
             next_survey: Duration::ZERO,
-            next_census: (CENSUS_INTERVAL, None),
+            next_census: (Duration::ZERO, None),
             hears_everything: true,
             send_error: None,
             totals: None,
@@ -132,7 +132,7 @@ impl Server {
         while self.exchange_frames(self.port.now(), budget) > 0 {
             // However long a full ring takes, since an error may wait at its end.
             let has_backlog = (self.port.last_arrival.take()).is_some_and(|time| time < stopped_at);
-            if !has_backlog && self.port.now() >= stopped + LINGER {
+            if !has_backlog && self.port.now() >= stopped + self.port.runtime.scaled(LINGER) {
                 break;
             }
         }
@@ -182,13 +182,13 @@ impl Server {
     }
 
     fn do_chores(&mut self, now: Duration) {
-        self.next_chores = now + CHORES;
+        self.next_chores = now + self.port.runtime.scaled(CHORES);
         self.take_link_events();
         self.responder.serve_own_stack(now);
         let Responder { host, sessions, .. } = &mut self.responder;
         let served = (self.handshakes.as_mut()).map(|tcp| sessions.serve_tcp(now, host, tcp));
         if now >= self.next_tick {
-            self.next_tick = now + TICK;
+            self.next_tick = now + self.port.runtime.scaled(TICK);
             if let Some(Err(error)) = served {
                 let message = format!("a client was not accepted: {error}");
                 host.say(Notice::warning(message));
@@ -196,7 +196,7 @@ impl Server {
             sessions.tick(now, host);
             self.watch_for_roce(now);
             if now >= self.next_survey {
-                self.next_survey = now + SURVEY;
+                self.next_survey = now + self.port.runtime.scaled(SURVEY);
                 self.analyse();
             }
             self.endpoint().events.publish();
@@ -273,8 +273,10 @@ impl Server {
         }
         let Responder { host, census, .. } = &mut self.responder;
         let (time, named) = self.next_census;
+        let time =
+            time.max(self.started.unwrap_or(now)) + self.port.runtime.scaled(CENSUS_INTERVAL);
         if now >= time && named != Some(census.variety()) {
-            self.next_census = (now + CENSUS_INTERVAL, Some(census.variety()));
+            self.next_census = (now, Some(census.variety()));
             host.say(Notice::note(match census.lines() {
                 lines if lines.is_empty() => {
                     "no RoCE has arrived yet, and nothing else either".to_owned()
@@ -300,8 +302,9 @@ impl Node for Server {
         let (now, packets) = (self.port.now(), self.endpoint().tally.packets());
         let (limits, running) = (&self.limits, now - *self.started.get_or_insert(now));
         let wanted = (limits.packets).map_or(u64::MAX, |count| count.saturating_sub(packets));
-        self.failure = self.port.read_error.take();
-        if wanted == 0 || self.failure.is_some() {
+        let has_ended = self.port.has_ended();
+        self.failure = self.port.read_error.take_if(|_| !has_ended);
+        if wanted == 0 || has_ended || self.failure.is_some() {
             self.stop(0);
         } else if limits.duration.is_some_and(|duration| running >= duration)
             || limits.signalled.get().is_some()

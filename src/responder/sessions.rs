@@ -268,7 +268,7 @@ impl Sessions {
             cm::Event::Requested(request, asked) => {
                 let domain = self
                     .awaiting(&request)
-                    .map_or_else(|| host.new_domain(), |handshake| handshake.domain);
+                    .map_or_else(|| host.domain_for_cm(), |handshake| handshake.domain);
                 let qpn = self
                     .connections
                     .accept(now, host, &request, &asked, domain)?;

@@ -46,6 +46,11 @@ impl Device {
         self.0.lock(|driver| driver.port.runtime.clone())
     }
 
+    /// Why its link cannot be read, such as the end of a simulation.
+    pub(crate) fn link_failure(&self) -> Option<String> {
+        (self.0).lock(|driver| Some(driver.port.read_error.as_ref()?.to_string()))
+    }
+
     /// Its GID table.
     pub fn addresses(&self) -> Vec<IpAddr> {
         self.0.with(|driver| driver.current_addresses().to_vec())

@@ -19,6 +19,7 @@ use crate::wire::{Mac, Mtu, ROCE_PORT, Vlan, Vlans};
 pub struct DeviceOptions {
     own_addresses: Vec<IpAddr>,
     vlan: Option<u16>,
+    peer_mac: Option<Mac>,
     udp_port: Option<u16>,
     traffic_class: Option<u8>,
     vlan_priority: Option<u8>,
@@ -106,7 +107,7 @@ impl DeviceOptions {
 
     pub(crate) fn open_at(&self, place: Place, sharing: Sharing) -> Result<Device> {
         let link = self.open_link(place, sharing)?;
-        self.start(link.attachment, &Runtime::realtime())
+        self.start(link.attachment, &link.runtime)
     }
 
     /// Logs what may keep packets from the device.
@@ -114,6 +115,7 @@ impl DeviceOptions {
         let options = LinkOptions {
             own_addresses: self.own_addresses.clone(),
             vlans: self.vlans()?,
+            peer_mac: self.peer_mac,
             udp_port: self.port()?,
             offload: self.segmentation_offload,
             ..LinkOptions::new(place, sharing)
@@ -129,6 +131,11 @@ impl DeviceOptions {
             tracing::info!("{caveat}");
         }
         Ok(link)
+    }
+
+    /// The next hop to every peer, for hardware that answers no ARP.
+    pub(crate) fn peer_mac(self, peer_mac: Option<Mac>) -> Self {
+        DeviceOptions { peer_mac, ..self }
     }
 
     pub(crate) fn marking(self, marking: Marking) -> Self {

@@ -40,7 +40,7 @@ impl Runner {
     pub fn flush(&self, timeout: Duration) -> Result<()> {
         // Draining is no news, so look again now and then.
         const PAUSE: Duration = Duration::from_millis(1);
-        let start = self.lock(|driver| driver.now());
+        let (start, timeout) = self.lock(|it| (it.now(), it.port.runtime.scaled(timeout)));
         let look = |driver: &mut Driver| match driver.endpoint.is_drained() {
             true => Some(Ok(())),
             false if driver.now() - start < timeout => None,

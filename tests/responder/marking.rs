@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use softroce::sim::End;
 use softroce_proto::wire::{Envelope, Headers, Opcode, Operation, Psn, Qpn, Reth, Vlan, Vlans};
 
 use crate::bench::{DECLARED, Responder, Sender, wire_up};

@@ -26,12 +26,16 @@ use crate::wire::{MAX_MESSAGE, Mtu, Qpn, ROCE_PORT, Transport};
 )]
 pub struct Arguments {
     /// The interface to listen on: an Ethernet one, or lo. Without CAP_NET_RAW, UDP sockets are used
-    #[arg(long, short, value_name = "IF", required_unless_present = "tap")]
+    #[arg(long, short, value_name = "IF", required_unless_present_any = ["tap", "sim"])]
     pub iface: Option<String>,
 
     /// Be the far end of this TAP instead, which is made if it does not exist
     #[arg(long, value_name = "NAME", conflicts_with = "iface", requires = "ip")]
     pub tap: Option<String>,
+
+    /// Attach to the simulation that listens at this path instead, and stop when it ends
+    #[arg(long, value_name = "PATH", conflicts_with_all = ["iface", "tap", "offload"], requires = "ip")]
+    pub sim: Option<PathBuf>,
 
     /// An address of our own, not the kernel's; we answer ARP, ND, ping and TCP for it
     #[arg(long, value_name = "ADDRESS", value_parser = parse_own_address)]
@@ -175,6 +179,12 @@ fn parse_listen(text: &str) -> Result<Listen, String> {
 }
 
 impl Arguments {
+    /// The link's name.
+    pub fn place(&self) -> String {
+        let path = self.sim.as_ref().map(|path| path.display().to_string());
+        (path.or(self.tap.clone()).or(self.iface.clone())).unwrap_or_default()
+    }
+
     /// The responder that the options describe, but for its link.
     pub fn config(&mut self, mut declared: Declared) -> Result<Config, Failure> {
         let suite;

@@ -18,11 +18,7 @@ pub fn print(
     problems: &[Notice],
     listening: Option<&str>,
 ) {
-    let name = arguments
-        .iface
-        .as_ref()
-        .or(arguments.tap.as_ref())
-        .map_or("", String::as_str);
+    let name = arguments.place();
     let identity = host.target.identity();
     let addresses: Vec<_> = identity.addresses.iter().map(ToString::to_string).collect();
     terminal.line(format_args!(

@@ -2,7 +2,7 @@
 
 use std::net::SocketAddr;
 
-use softroce_io::{Attachment, LinkOptions, Place, Sharing};
+use softroce_io::{Attachment, LinkOptions, Place, Runtime, Sharing};
 
 use super::arguments::{Arguments, Listen};
 use crate::cli::exit::Failure;
@@ -17,6 +17,7 @@ use crate::wire::Transport;
 #[derive(Debug)]
 pub struct OpenLink {
     pub attachment: Attachment,
+    pub runtime: Runtime,
     pub handshakes: Handshakes,
     /// Where handshakes are taken, in words.
     pub listening: Option<String>,
@@ -26,10 +27,11 @@ pub struct OpenLink {
 
 impl OpenLink {
     pub fn open(arguments: &Arguments, declared: &Declared) -> Result<OpenLink, Failure> {
-        let name = (arguments.tap.clone().or(arguments.iface.clone())).unwrap_or_default();
-        let place = match arguments.tap {
-            Some(_) => Place::Tap(name.clone()),
-            None => Place::Interface(name.clone()),
+        let name = arguments.place();
+        let place = match (&arguments.sim, &arguments.tap) {
+            (Some(path), _) => Place::Simulator(path.clone()),
+            (None, Some(_)) => Place::Tap(name.clone()),
+            (None, None) => Place::Interface(name.clone()),
         };
         let connected = (declared.qps.iter()).filter(|qp| qp.transport != Transport::Ud);
         let mtus = connected.map(|qp| qp.mtu.unwrap_or(QpSpec::DEFAULT_MTU));
@@ -63,6 +65,7 @@ impl OpenLink {
         }
         let mut link = OpenLink {
             attachment: opened.attachment,
+            runtime: opened.runtime,
             handshakes: None,
             listening: None,
             problems,

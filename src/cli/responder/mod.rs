@@ -11,8 +11,6 @@ mod streams;
 
 use std::process::ExitCode;
 
-use softroce_io::Runtime;
-
 pub(super) use arguments::Arguments;
 use files::Files;
 use link::OpenLink;
@@ -34,7 +32,7 @@ fn run(mut arguments: Arguments) -> Outcome {
     log::to_stderr();
     let (files, declared) = Files::open(&mut arguments)?;
     let link = OpenLink::open(&arguments, &declared)?;
-    let (config, runtime) = (arguments.config(declared)?, Runtime::realtime());
+    let (config, runtime) = (arguments.config(declared)?, link.runtime);
     let mtu = link.attachment.path_mtu().unwrap_or(Mtu::ALL[0]);
     let (responder, reader) = config.build(mtu, runtime.seed(), link.attachment.slot);
     let mut server = Server::new(responder, link.attachment, link.handshakes, &runtime)?;

@@ -6,11 +6,12 @@ use super::arguments::Arguments;
 use super::files::Files;
 use crate::cli::exit::{Failure, one_line};
 use crate::endpoint::framer::Marking;
-use crate::sim::{Bus, Simulator, Start};
+use crate::sim::{Bus, Simulator, Start, parse_start};
 
-const FOR_LINKS: [&str; 6] = [
+const FOR_LINKS: [&str; 7] = [
     "--iface",
     "--tap",
+    "--sim",
     "--ring",
     "--listen",
     "--count",
@@ -23,14 +24,7 @@ pub fn simulator(options: &[String], starts_at: &str) -> Result<Simulator, Strin
 }
 
 fn open(options: &[String], starts_at: &str) -> Result<Simulator, Failure> {
-    let start = match starts_at.to_lowercase().as_str() {
-        "ethernet" => Start::Ethernet,
-        "ip" => Start::Ip,
-        "bth" => Start::Bth,
-        _ => {
-            return Err(format!("frames start at ethernet, ip or bth, not '{starts_at}'").into());
-        }
-    };
+    let start = parse_start(starts_at)?;
     let names = options.iter().filter_map(|word| word.split('=').next());
     if let Some(name) = names.into_iter().find(|name| FOR_LINKS.contains(name)) {
         return Err(format!("{name} means nothing in a simulator").into());

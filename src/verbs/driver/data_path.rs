@@ -119,6 +119,7 @@ impl Node for Driver {
             }
         }
         if self.port.discarded.checked_ilog2() != discarded.checked_ilog2()
+            && !self.port.has_ended()
             && let Some(error) = self.why_refused()
         {
             tracing::warn!(count = self.port.discarded, "discarded a frame: {error}");

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use softroce::sim::End;
+
 const DECLARED: &str = "--qp qpn=0x11,peer-qpn=0x22,psn=0,mtu=256 --qp qpn=0x12,peer-qpn=0x22,psn=0,type=uc \
     --qp qpn=0x13,type=ud --mr va=0,len=1K,rkey=1 --mr va=0,len=1K,rkey=2,access=r";
 const READ_ONLY_KEY: u32 = 2;

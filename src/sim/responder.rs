@@ -1,27 +1,22 @@
-//! The responder in a simulator's time: the same engine, faults and reports, with no link and no clock.
-//!
-//! The simulator gives it each frame with its time, and asks for the frames that are due.
+//! The responder on a simulator's bus.
 
 use std::io::{self, Write};
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 
+use softroce_proto::pace::PaceMeter;
+
+use super::{Config, End, Start};
 use crate::connect::handshake;
 use crate::endpoint::events::Reader;
 use crate::endpoint::stack::{OwnStack, own_mac};
-use crate::endpoint::{Application, Medium, Received};
+use crate::endpoint::{Application, LowerHeaders, Medium, Received};
 use crate::report::live::{Ending, Outputs, Reporter, Terminal};
 use crate::responder::Responder;
 use crate::sync::Mutex;
 use crate::target::{Identity, ServedRegion, Setup};
-use crate::wire::{Envelope, Frame, Mtu, Vlans};
-
-pub use crate::responder::Config;
-pub use crate::wire::Start;
-
-/// Where a simulation that has no IP header is taken to be.
-const UNADDRESSED: [[u8; 4]; 2] = [[192, 0, 2, 1], [192, 0, 2, 2]];
+use crate::wire::{Mtu, Vlans};
 
 #[derive(Clone, Debug, Default)]
 struct Log(Arc<Mutex<Vec<u8>>>);
@@ -49,13 +44,13 @@ pub struct Bus {
 #[derive(Debug)]
 pub struct Simulator {
     responder: Responder,
-    start: Start,
+    headers: LowerHeaders,
     events: Reader,
     /// `None` once it has finished.
     reporter: Option<Reporter>,
     log: Log,
     now: Duration,
-    ip_id: u16,
+    meter: PaceMeter,
 }
 
 impl Simulator {
@@ -79,6 +74,7 @@ impl Simulator {
             }
             (responder.endpoint().network).set_medium(Medium::Own { stack, vlans });
         }
+        let headers = LowerHeaders::new(start, addresses.first().copied(), config.policy.udp_port);
         let identity = Setup::Identity(Identity { mac, addresses });
         (responder.host.set_up(identity)).map_err(|error| error.to_string())?;
         responder.host.declare(&config.declared)?;
@@ -87,97 +83,19 @@ impl Simulator {
         Ok(Simulator {
             reporter: Some(Reporter::new(outputs, config.policy)),
             responder,
-            start,
+            headers,
             events,
             log,
             now: Duration::ZERO,
-            ip_id: 0,
+            meter: PaceMeter::default(),
         })
     }
 
     /// Time never goes back.
     fn advance(&mut self, time: Duration) {
         self.now = self.now.max(time);
+        self.responder.endpoint().set_pace(self.meter.pace());
         self.responder.run_timers(self.now);
-    }
-
-    /// Takes one frame from the bus.
-    pub fn receive(&mut self, time: Duration, bytes: &[u8]) {
-        self.advance(time);
-        let (now, whole) = (self.now, self.with_lower_headers(bytes));
-        let responder = &mut self.responder;
-        responder.handle_frame(now, &Received::whole(&whole, UNIX_EPOCH + now));
-        if responder.has_segment() {
-            responder.serve_own_stack(now);
-            responder.sessions.tick(now, &mut responder.host);
-        }
-        responder.transmit(now);
-        self.report();
-    }
-
-    fn with_lower_headers(&mut self, bytes: &[u8]) -> Vec<u8> {
-        let [source, destination] = UNADDRESSED.map(IpAddr::from);
-        let own = self
-            .responder
-            .host
-            .target
-            .identity()
-            .addresses
-            .first()
-            .copied();
-        self.ip_id = self.ip_id.wrapping_add(1);
-        let envelope = Envelope {
-            ip_id: self.ip_id,
-            destination_port: self.responder.host.target.policy().udp_port,
-            ..Envelope::between(source, own.filter(IpAddr::is_ipv4).unwrap_or(destination))
-        };
-        match self.start {
-            Start::Ethernet => bytes.to_vec(),
-            // What is longer fits no datagram, and breaks the path MTU all the same.
-            Start::Bth => envelope.frame(&bytes[..bytes.len().min(1 << 15)]),
-            Start::Ip | Start::Grh => {
-                let ether_type: u16 = if bytes.first().is_some_and(|byte| byte >> 4 == 6) {
-                    0x86dd
-                } else {
-                    0x0800
-                };
-                [
-                    &envelope.destination_mac.0[..],
-                    &envelope.source_mac.0,
-                    &ether_type.to_be_bytes(),
-                    bytes,
-                ]
-                .concat()
-            }
-        }
-    }
-
-    /// The next frame that is due at this time.
-    pub fn transmit(&mut self, time: Duration) -> Option<Vec<u8>> {
-        self.advance(time);
-        self.responder.transmit(self.now);
-        let whole = self.responder.endpoint().flush(self.now, |frames, went| {
-            let first = frames.iter().next()?.to_vec();
-            went(&first);
-            frames.consume(1);
-            Some(first)
-        });
-        self.report();
-        let (whole, udp_port) = (whole?, self.responder.host.target.policy().udp_port);
-        let frame = Frame::parse(&whole, Start::Ethernet, udp_port);
-        match self.start {
-            Start::Ethernet => Some(whole),
-            Start::Bth => Some(frame.roce()?.transport().to_vec()),
-            Start::Ip | Start::Grh => Some(whole[frame.ip?.offset..].to_vec()),
-        }
-    }
-
-    /// When [`Self::transmit`] may next have something, if no frame comes.
-    pub fn next_wake(&mut self) -> Option<Duration> {
-        let endpoint = self.responder.endpoint();
-        let is_due = endpoint.has_frames() || endpoint.wants_to_transmit();
-        let wake = is_due.then_some(self.now).or(self.responder.poll_timeout());
-        wake.map(|time| time.max(self.now))
     }
 
     fn report(&mut self) {
@@ -208,12 +126,6 @@ impl Simulator {
             .memory
             .write(offset, data)
             .map_err(|full| full.to_string())
-    }
-
-    /// What the responder has printed since the last call.
-    pub fn take_log(&mut self) -> String {
-        let bytes = std::mem::take(&mut *self.log.0.lock());
-        anstream::adapter::strip_str(&String::from_utf8_lossy(&bytes)).to_string()
     }
 
     /// Whether `--suite` has run its last scenario.
@@ -249,5 +161,47 @@ impl Simulator {
             }
             Ending { errors, .. } => Ok(errors.into_iter().collect()),
         }
+    }
+}
+
+impl End for Simulator {
+    fn receive(&mut self, time: Duration, bytes: &[u8]) {
+        self.advance(time);
+        let (now, whole) = (self.now, self.headers.add(bytes));
+        let responder = &mut self.responder;
+        responder.handle_frame(now, &Received::whole(&whole, UNIX_EPOCH + now));
+        if responder.has_segment() {
+            responder.serve_own_stack(now);
+            responder.sessions.tick(now, &mut responder.host);
+        }
+        responder.transmit(now);
+        self.report();
+    }
+
+    fn transmit(&mut self, time: Duration) -> Option<Vec<u8>> {
+        self.advance(time);
+        self.responder.transmit(self.now);
+        let whole = self.responder.endpoint().flush(self.now, |frames, went| {
+            let first = frames.iter().next()?.to_vec();
+            went(&first);
+            frames.consume(1);
+            Some(first)
+        });
+        self.report();
+        let frame = whole.and_then(|whole| self.headers.remove(&whole).map(Vec::from));
+        (self.meter).note_free(self.now, frame.as_ref().map(Vec::len));
+        frame
+    }
+
+    fn next_wake(&mut self) -> Option<Duration> {
+        let endpoint = self.responder.endpoint();
+        let is_due = endpoint.has_frames() || endpoint.wants_to_transmit() || self.meter.is_busy();
+        let wake = is_due.then_some(self.now).or(self.responder.poll_timeout());
+        wake.map(|time| time.max(self.now))
+    }
+
+    fn take_log(&mut self) -> String {
+        let bytes = std::mem::take(&mut *self.log.0.lock());
+        anstream::adapter::strip_str(&String::from_utf8_lossy(&bytes)).to_string()
     }
 }
