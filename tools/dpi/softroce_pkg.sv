@@ -14,4 +14,19 @@ package softroce_pkg;
   import "DPI-C" function int softroce_found(chandle handle, string id);
   import "DPI-C" function int softroce_failed(chandle handle);
   import "DPI-C" function void softroce_close(chandle handle);
+
+  import "DPI-C" function chandle softroce_listen(string path, string starts_at);
+  import "DPI-C" function int softroce_wait_for_command(chandle handle, int seconds);
+  import "DPI-C" function int softroce_attached(chandle handle);
+  import "DPI-C" function int softroce_detached(chandle handle);
+
+  import "DPI-C" function chandle softroce_requester(string options, string starts_at);
+  import "DPI-C" function longint softroce_post_write(chandle handle, int unsigned rkey, longint unsigned va, input frame_t data, int len, longint immediate);
+  import "DPI-C" function longint softroce_post_send(chandle handle, input frame_t data, int len, longint immediate);
+  import "DPI-C" function longint softroce_post_read(chandle handle, int unsigned rkey, longint unsigned va, int len);
+  import "DPI-C" function longint softroce_post_fetch_add(chandle handle, int unsigned rkey, longint unsigned va, longint unsigned add);
+  import "DPI-C" function longint softroce_post_compare_swap(chandle handle, int unsigned rkey, longint unsigned va, longint unsigned expected, longint unsigned desired);
+  import "DPI-C" function int softroce_stage(chandle handle, input frame_t data, int len);
+  import "DPI-C" function int softroce_poll(chandle handle, output longint id, output int status, output int len, output longint immediate);
+  import "DPI-C" function int softroce_polled_data(chandle handle, int offset, output frame_t data, input int capacity);
 endpackage

@@ -2,23 +2,31 @@
 
 #![allow(unsafe_code, clippy::missing_safety_doc)]
 
+mod cable;
+mod requester;
+
 use std::ffi::{CStr, c_char, c_int};
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::time::Duration;
 use std::{ptr, slice};
 
-use softroce::sim::Simulator;
+use softroce::cli::simulator;
+use softroce::sim::AnyEnd;
 use softroce_proto::sync::{PanicGuard, catch_panic};
 
 /// What `softroce *` points to.
 pub type Handle = PanicGuard<Session>;
 
-/// The responder, and the errors that `softroce_finish` found.
+/// What the bus is joined to, and the errors that `softroce_finish` found.
 #[derive(Debug)]
 pub struct Session {
-    simulator: Simulator,
-    errors: Vec<&'static str>,
+    end: AnyEnd,
+    errors: Vec<String>,
+    /// The start of a requester's next message, which may be longer than a DPI array.
+    staged: Vec<u8>,
+    /// The data of its last completion.
+    polled: Vec<u8>,
 }
 
 fn reported<T>(result: Result<T, impl Display>) -> Option<T> {
@@ -27,7 +35,7 @@ fn reported<T>(result: Result<T, impl Display>) -> Option<T> {
     result.map_err(report).ok()
 }
 
-/// Runs the body of a call, and prints what the responder logged. `None` if the body fails, if the
+/// Runs the body of a call, and prints what the end logged. `None` if the body fails, if the
 /// handle is null, and from the first panic on.
 unsafe fn call<T>(
     handle: *mut Handle,
@@ -37,9 +45,10 @@ unsafe fn call<T>(
     let handle = unsafe { handle.as_mut() }.filter(|handle| !handle.has_panicked())?;
     let outcome = handle.call(|session| {
         let outcome = body(session);
-        io::stdout()
-            .write_all(session.simulator.take_log().as_bytes())
-            .ok();
+        let log = session.end.take_log();
+        if !log.is_empty() {
+            io::stdout().write_all(log.as_bytes()).ok();
+        }
         outcome
     });
     reported(reported(outcome)?)
@@ -68,22 +77,39 @@ unsafe fn room<'a>(pointer: *mut u8, len: c_int) -> &'a mut [u8] {
     }
 }
 
+/// Null if `open` fails.
+unsafe fn new_handle(
+    (first, starts_at): (*const c_char, *const c_char),
+    open: impl FnOnce(&str, &str) -> Result<AnyEnd, String>,
+) -> *mut Handle {
+    // SAFETY: both are C strings.
+    let (first, starts_at) = unsafe { (text(first), text(starts_at)) };
+    let end = reported(catch_panic(|| open(&first, &starts_at))).and_then(reported);
+    end.map_or(ptr::null_mut(), |end| {
+        let handle = Box::into_raw(Box::new(Handle::new(Session {
+            end,
+            errors: Vec::new(),
+            staged: Vec::new(),
+            polled: Vec::new(),
+        })));
+        // SAFETY: it has just been made. The call prints what opening has logged.
+        unsafe { call(handle, |_| Ok(())) };
+        handle
+    })
+}
+
+fn words(options: &str) -> Result<Vec<String>, String> {
+    shlex::split(options).ok_or("a quote is not closed".to_owned())
+}
+
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn softroce_open(
     options: *const c_char,
     starts_at: *const c_char,
 ) -> *mut Handle {
+    let open = |options: &str, start: &str| Ok(simulator(&words(options)?, start)?.into());
     // SAFETY: both are C strings.
-    let (options, starts_at) = unsafe { (text(options), text(starts_at)) };
-    let open = || {
-        let words = shlex::split(&options).ok_or("a quote is not closed".to_owned())?;
-        softroce::cli::simulator(&words, &starts_at)
-    };
-    let simulator = reported(catch_panic(open)).and_then(reported);
-    simulator.map_or(ptr::null_mut(), |simulator| {
-        let errors = Vec::new();
-        Box::into_raw(Box::new(Handle::new(Session { simulator, errors })))
-    })
+    unsafe { new_handle((options, starts_at), open) }
 }
 
 #[unsafe(no_mangle)]
@@ -96,7 +122,7 @@ pub unsafe extern "C" fn softroce_receive(
     // SAFETY: the frame has `len` bytes.
     let frame = unsafe { bytes(frame, len) };
     let receive = |session: &mut Session| {
-        session.simulator.receive(Duration::from_nanos(ns), frame);
+        session.end.receive(Duration::from_nanos(ns), frame);
         Ok(())
     };
     // SAFETY: the handle is open or null.
@@ -114,7 +140,7 @@ pub unsafe extern "C" fn softroce_transmit(
     let out = unsafe { room(out, capacity) };
     let transmit = |session: &mut Session| {
         let frame = session
-            .simulator
+            .end
             .transmit(Duration::from_nanos(ns))
             .unwrap_or_default();
         let too_long = || format!("a frame of {} bytes does not fit {capacity}", frame.len());
@@ -129,7 +155,7 @@ pub unsafe extern "C" fn softroce_transmit(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn softroce_next_wake(handle: *mut Handle) -> u64 {
     // SAFETY: the handle is open or null.
-    let wake = unsafe { call(handle, |session| Ok(session.simulator.next_wake())) }.flatten();
+    let wake = unsafe { call(handle, |session| Ok(session.end.next_wake())) }.flatten();
     (wake.and_then(|time| time.as_nanos().try_into().ok())).unwrap_or(u64::MAX)
 }
 
@@ -144,7 +170,7 @@ pub unsafe extern "C" fn softroce_read(
     // SAFETY: the handle is open or null, and `out` has room for `len` bytes.
     unsafe {
         call(handle, |session| {
-            session.simulator.read_memory(rkey, va, room(out, len))
+            session.end.read_memory(rkey, va, room(out, len))
         })
     }
     .map_or(-1, |()| 0)
@@ -161,7 +187,7 @@ pub unsafe extern "C" fn softroce_write(
     // SAFETY: the handle is open or null, and `data` has `len` bytes.
     unsafe {
         call(handle, |session| {
-            session.simulator.write_memory(rkey, va, bytes(data, len))
+            session.end.write_memory(rkey, va, bytes(data, len))
         })
     }
     .map_or(-1, |()| 0)
@@ -170,7 +196,7 @@ pub unsafe extern "C" fn softroce_write(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn softroce_finish(handle: *mut Handle, ns: u64) -> c_int {
     let finish = |session: &mut Session| {
-        session.errors = session.simulator.finish(Duration::from_nanos(ns))?;
+        session.errors = session.end.finish(Duration::from_nanos(ns))?;
         Ok(session.errors.len() as c_int)
     };
     // SAFETY: the handle is open or null.
@@ -180,12 +206,7 @@ pub unsafe extern "C" fn softroce_finish(handle: *mut Handle, ns: u64) -> c_int 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn softroce_found(handle: *mut Handle, id: *const c_char) -> c_int {
     // SAFETY: the handle is open or null, and `id` is a C string.
-    unsafe {
-        call(handle, |session| {
-            Ok(session.errors.contains(&text(id).as_str()))
-        })
-    }
-    .map_or(0, c_int::from)
+    unsafe { call(handle, |session| Ok(session.errors.contains(&text(id)))) }.map_or(0, c_int::from)
 }
 
 #[unsafe(no_mangle)]
@@ -199,7 +220,7 @@ pub unsafe extern "C" fn softroce_failed(handle: *const Handle) -> c_int {
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn softroce_close(handle: *mut Handle) {
     if !handle.is_null() {
-        // SAFETY: it came from `softroce_open`, and is not used again.
+        // SAFETY: it came from `new_handle`, and is not used again.
         reported(catch_panic(|| drop(unsafe { Box::from_raw(handle) })));
     }
 }

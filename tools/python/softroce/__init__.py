@@ -1,6 +1,9 @@
-"""A RoCEv2 responder for simulators, and the checks of `softroce check` for scripts."""
+"""RoCEv2 peers for simulators, and the checks of `softroce check` for scripts."""
 
+from ._cable import Cable
+from ._end import End
 from ._offline import Report, check, icrc, replay
+from ._requester import Completion, Requester
 from ._responder import Responder
 
-__all__ = ["Report", "Responder", "check", "icrc", "replay"]
+__all__ = ["Cable", "Completion", "End", "Report", "Requester", "Responder", "check", "icrc", "replay"]

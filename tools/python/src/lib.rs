@@ -2,86 +2,31 @@
 
 #![cfg(feature = "extension")]
 
+mod simulator;
+
+use pyo3::PyErr;
+use pyo3::exceptions::PyRuntimeError;
+use softroce_proto::sync::Panicked;
+
+/// PyO3's own `PanicException` is no `Exception`, so a test runner may not catch it.
+fn internal(panicked: Panicked) -> PyErr {
+    PyRuntimeError::new_err(panicked.to_string())
+}
+
 #[pyo3::pymodule]
 mod _native {
     use std::borrow::Cow;
     use std::path::PathBuf;
-    use std::time::Duration;
 
-    use pyo3::exceptions::{PyRuntimeError, PyValueError};
+    use pyo3::exceptions::PyValueError;
     use pyo3::prelude::*;
     use softroce::offline::{Capture, Report};
-    use softroce_proto::sync::{Mutex, PanicGuard, Panicked, catch_panic};
+    use softroce_proto::sync::catch_panic;
     use softroce_proto::wire::{Frame, Icrc, ROCE_PORT, Start};
 
-    /// PyO3's own `PanicException` is no `Exception`, so a test runner may not catch it.
-    fn internal(panicked: Panicked) -> PyErr {
-        PyRuntimeError::new_err(panicked.to_string())
-    }
-
-    #[pyclass(frozen)]
-    struct Simulator(Mutex<PanicGuard<softroce::sim::Simulator>>);
-
-    impl Simulator {
-        fn with<T>(&self, call: impl FnOnce(&mut softroce::sim::Simulator) -> T) -> PyResult<T> {
-            self.0.lock().call(call).map_err(internal)
-        }
-    }
-
-    #[pymethods]
-    impl Simulator {
-        #[new]
-        fn new(options: Vec<String>, starts_at: &str) -> PyResult<Simulator> {
-            let simulator = catch_panic(|| softroce::cli::simulator(&options, starts_at));
-            let simulator = simulator
-                .map_err(internal)?
-                .map_err(PyValueError::new_err)?;
-            Ok(Simulator(Mutex::new(PanicGuard::new(simulator))))
-        }
-
-        fn receive(&self, ns: u64, frame: &[u8]) -> PyResult<()> {
-            self.with(|simulator| simulator.receive(Duration::from_nanos(ns), frame))
-        }
-
-        fn transmit(&self, ns: u64) -> PyResult<Option<Cow<'static, [u8]>>> {
-            self.with(|simulator| simulator.transmit(Duration::from_nanos(ns)).map(Cow::Owned))
-        }
-
-        fn next_wake(&self) -> PyResult<Option<u128>> {
-            self.with(|simulator| simulator.next_wake().map(|time| time.as_nanos()))
-        }
-
-        fn read(&self, rkey: u32, va: u64, len: u32) -> PyResult<Cow<'static, [u8]>> {
-            let mut bytes = vec![0; len as usize];
-            let read = self.with(|simulator| simulator.read_memory(rkey, va, &mut bytes))?;
-            read.map(|()| Cow::Owned(bytes))
-                .map_err(PyValueError::new_err)
-        }
-
-        fn write(&self, rkey: u32, va: u64, data: &[u8]) -> PyResult<()> {
-            self.with(|simulator| simulator.write_memory(rkey, va, data))?
-                .map_err(PyValueError::new_err)
-        }
-
-        fn take_log(&self) -> PyResult<String> {
-            self.with(|simulator| simulator.take_log())
-        }
-
-        fn is_suite_finished(&self) -> PyResult<bool> {
-            self.with(|simulator| simulator.is_suite_finished())
-        }
-
-        fn finish(&self, ns: u64) -> PyResult<Vec<&'static str>> {
-            self.with(|simulator| simulator.finish(Duration::from_nanos(ns)))?
-                .map_err(PyRuntimeError::new_err)
-        }
-
-        /// For the tests.
-        #[cfg(debug_assertions)]
-        fn panic(&self) -> PyResult<()> {
-            self.with(|_| panic!("on purpose"))
-        }
-    }
+    use crate::internal;
+    #[pymodule_export]
+    use crate::simulator::Simulator;
 
     #[derive(FromPyObject)]
     enum Source<'py> {
