@@ -1,5 +1,7 @@
 //! The device of a program that `softroce run` has started. Its options travel in the environment.
 
+pub mod job;
+
 use std::env;
 use std::ffi::OsString;
 use std::fmt::Display;
@@ -155,6 +157,25 @@ impl Launch {
         }
         let device = RawDevice::new(Device::start(driver).map_err(words)?);
         Ok(Launched { device, share })
+    }
+}
+
+/// Whether this is a well-known program whose only job is to list devices, whatever it does to learn about them.
+pub fn only_lists(program: &std::ffi::OsStr) -> bool {
+    let tools = "fi_info ibstat ibstatus ibv_devices ibv_devinfo ompi_info ucx_info";
+    let name = std::path::Path::new(program).file_name();
+    tools.split(' ').any(|tool| name == Some(tool.as_ref()))
+}
+
+impl Launch {
+    /// Those that the device would have. It is not opened.
+    pub fn addresses(&self) -> Vec<std::net::IpAddr> {
+        let Some(name) = self.interface.as_deref().filter(|name| *name != "lo") else {
+            return softroce_io::local_addresses();
+        };
+        let interface = crate::link::Interface::find(name);
+        let addresses = interface.map(|it| it.addresses()).unwrap_or_default();
+        addresses.into_iter().map(|(address, _)| address).collect()
     }
 }
 

@@ -1,17 +1,22 @@
 //! `softroce run`.
 
+mod library;
+mod supervisor;
+mod verdict;
+
+use std::env;
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::Read;
 use std::net::IpAddr;
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
-use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{env, io};
 
-use super::exit::{Exit, Failure, Outcome};
+use self::library::Library;
+use self::supervisor::{Plan, supervise};
+use self::verdict::Verdict;
+use super::exit::{Failure, Outcome};
 use super::faults::FaultArgs;
 use super::marking::MarkingArgs;
 use super::output::{Output, Outputs};
@@ -20,10 +25,6 @@ use crate::endpoint::framer::Marking;
 use crate::launch::Launch;
 use crate::link::Interface;
 use crate::wire::Mac;
-
-const LIBRARY: &str = "libsoftroce_verbs.so";
-/// Links to the one library: a copy would be initialised twice.
-const NAMES: [&str; 2] = ["libibverbs.so.1", "librdmacm.so.1"];
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -59,6 +60,10 @@ pub struct Args {
     #[arg(short, long)]
     quiet: bool,
 
+    /// Exit with status 3 if the program succeeds without any RDMA traffic, as after a fallback to TCP
+    #[arg(long)]
+    require_traffic: bool,
+
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
     command: Vec<OsString>,
@@ -70,7 +75,6 @@ pub struct Args {
     faults: FaultArgs,
 }
 
-/// The program takes this process's place, so signals and the exit status need no passing on.
 pub fn run(args: Args) -> Outcome {
     let bench = args.faults.spec();
     let marking = Marking::from(args.marking);
@@ -79,12 +83,8 @@ pub fn run(args: Args) -> Outcome {
             .map_err(Failure::with_fix)?
             .check_marking(marking)?;
     }
-    let libraries = library_folder()?;
-    let [json, pcap] = begin_reports([args.json, args.pcap], &args.command, &libraries)?;
-    let mut paths = libraries.into_os_string();
-    if let Some(others) = env::var_os("LD_LIBRARY_PATH").filter(|others| !others.is_empty()) {
-        paths.extend([":".into(), others]);
-    }
+    let library = Library::find()?;
+    let [json, pcap] = begin_reports([args.json, args.pcap], &args.command, library.path())?;
     let launch = Launch {
         interface: args.iface,
         simulator: args.sim.map(std::path::absolute).transpose()?,
@@ -99,15 +99,13 @@ pub fn run(args: Args) -> Outcome {
         seed: bench.seed,
     };
     let mut command = Command::new(&args.command[0]);
-    command
-        .args(&args.command[1..])
-        .env("LD_LIBRARY_PATH", paths);
-    let error = command.envs(launch.variables()).exec();
-    anstream::eprintln!("error: cannot run {}: {error}", args.command[0].display());
-    Ok(match error.kind() {
-        io::ErrorKind::NotFound => Exit::NoSuchProgram,
-        _ => Exit::CannotExecute,
-    })
+    command.args(&args.command[1..]).envs(launch.variables());
+    Ok(supervise(Plan {
+        command,
+        library,
+        interface: launch.interface,
+        verdict: Verdict::new(&args.command[0], args.quiet, args.require_traffic),
+    })?)
 }
 
 /// Empties the files of `--json` and `--pcap`, unless the program needs them or cannot start.
@@ -115,7 +113,7 @@ pub fn run(args: Args) -> Outcome {
 fn begin_reports(
     [json, pcap]: [Option<PathBuf>; 2],
     command: &[OsString],
-    libraries: &Path,
+    library: &Path,
 ) -> Result<[Option<PathBuf>; 2], Failure> {
     let mut outputs = Outputs::default();
     let json = outputs.open("--json", json.as_deref())?;
@@ -123,7 +121,7 @@ fn begin_reports(
     let program = find_program(&command[0]);
     let named = program.as_deref().unwrap_or(Path::new(&command[0]));
     outputs.avoid(named, "the program")?;
-    outputs.avoid(&libraries.join(NAMES[0]), "the program's library")?;
+    outputs.avoid(library, "the program's library")?;
     outputs.avoid(Path::new("-"), "the program's standard input")?;
     for path in command[1..].iter().flat_map(|word| paths_in(word)) {
         outputs.avoid(path, "an argument of the program")?;
@@ -180,57 +178,4 @@ fn has_interpreter(program: &Path) -> bool {
     let mut words = line.split(|byte| b" \t".contains(byte));
     (words.find(|word| !word.is_empty()))
         .is_none_or(|name| is_executable(Path::new(OsStr::from_bytes(name))))
-}
-
-/// A folder in which the loader finds our library under both names.
-fn library_folder() -> Result<PathBuf, Failure> {
-    let program = env::current_exe()?;
-    let beside = program.parent().unwrap_or(Path::new("/"));
-    let places = [beside.to_owned(), beside.join("../lib/softroce")];
-    let library = (places.iter()).find_map(|place| place.join(LIBRARY).canonicalize().ok());
-    let library = library.ok_or_else(|| {
-        format!(
-            "{LIBRARY} is neither in {} nor in {}; build it in the source tree with \
-             'cargo build --release --package softroce-verbs', and copy it there from target/release",
-            places[0].display(),
-            places[1].display()
-        )
-    })?;
-    let has_links = |folder: &Path| {
-        (NAMES.iter()).all(|name| {
-            folder
-                .join(name)
-                .canonicalize()
-                .is_ok_and(|target| target == library)
-        })
-    };
-    let packaged = library.parent().filter(|folder| has_links(folder));
-    let folder = match packaged {
-        Some(folder) => folder.to_owned(),
-        None => link_privately(&library)
-            .map_err(|error| format!("cannot make links to {}: {error}", library.display()))?,
-    };
-    Ok(folder)
-}
-
-/// Whoever can write to the folder can run code in the program, so it must be the user's alone.
-fn link_privately(library: &Path) -> io::Result<PathBuf> {
-    let user = rustix::process::geteuid().as_raw();
-    let hash = crc32fast::hash(library.as_os_str().as_encoded_bytes());
-    let folder = env::temp_dir().join(format!("softroce-{user}-{hash:08x}"));
-    let unless_there = |outcome: io::Result<()>| match outcome {
-        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
-        other => other,
-    };
-    unless_there(fs::DirBuilder::new().mode(0o755).create(&folder))?;
-    let about = fs::symlink_metadata(&folder)?;
-    if !about.is_dir() || about.uid() != user || about.mode() & 0o022 != 0 {
-        let why = format!(
-            "{} is not this user's alone; remove it, or set TMPDIR",
-            folder.display()
-        );
-        return Err(io::Error::other(why));
-    }
-    (NAMES.iter()).try_for_each(|name| unless_there(symlink(library, folder.join(name))))?;
-    Ok(folder)
 }

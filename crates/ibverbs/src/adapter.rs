@@ -14,6 +14,8 @@ use softroce_proto::transport::{CqId, SrqId};
 use softroce_proto::wire::Qpn;
 
 use crate::failure::{Result, call, refuse};
+use crate::interposed::with_real_files;
+use crate::job::{self, Publisher, Sign};
 use crate::object::{Ref, SpinLock};
 use crate::verbs::{Context, Cq, Gids, Qp, Srq};
 use crate::{cm, verbs};
@@ -40,6 +42,7 @@ pub struct Adapter {
     registry: Mutex<Registry>,
     gids: Mutex<Gids>,
     handles: AtomicU32,
+    pub publisher: Publisher,
 }
 
 impl Adapter {
@@ -68,14 +71,17 @@ impl Adapter {
             libc::atexit(close_at_exit);
         });
         let launch = launch()?;
-        let launched =
-            without_signals(|| launch.open()).or_else(|why| refuse(libc::ENODEV, why))?;
+        job::note(Sign::Listed);
+        let launched = without_signals(|| with_real_files(|| launch.open()));
+        let launched = launched.or_else(|why| refuse(libc::ENODEV, why))?;
+        job::note(Sign::Opened);
         let adapter: &'static Adapter = Box::leak(Box::new(Adapter {
             launch,
             gids: Mutex::new(Gids::of(&launched.device.device().addresses())),
             launched,
             registry: Mutex::default(),
             handles: AtomicU32::new(0),
+            publisher: Publisher::new(),
         }));
         adapter.launched.device.with(|driver| {
             driver.endpoint.engine.settings_mut().polling_frees_slots = true;
@@ -109,6 +115,7 @@ impl Adapter {
     }
 
     pub fn next_handle(&self) -> u32 {
+        job::note(Sign::Allocated);
         self.handles.fetch_add(1, Relaxed)
     }
 
@@ -169,6 +176,10 @@ extern "C" fn close_at_exit() {
 }
 
 impl Watcher for Adapter {
+    fn count(&self, driver: &Driver) {
+        self.publisher.publish(driver);
+    }
+
     fn notice(&self, driver: &mut Driver, notice: Notice) {
         match notice {
             Notice::Engine(event) => verbs::raise(&self.registry(), event),

@@ -1,5 +1,6 @@
 //! How a call fails: an errno for the program, and a line for its user.
 
+use std::env;
 use std::ffi::c_int;
 use std::fmt::Display;
 use std::hash::BuildHasher;
@@ -10,10 +11,13 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use rustc_hash::FxBuildHasher;
 use softroce::launch::Launch;
+use softroce::launch::job::Job;
 use softroce::verbs::{Error, ErrorKind};
 use softroce_proto::connect::cm;
 use softroce_proto::sync::catch_panic;
 use softroce_proto::transport::VerbError;
+
+use crate::job::{self, Sign};
 
 pub type Result<T> = std::result::Result<T, Failure>;
 
@@ -122,16 +126,37 @@ impl From<std::io::Error> for Failure {
     }
 }
 
-/// Prints a line. One that is repeated is printed ever more rarely.
+/// Prints a line. The lines that were held back then follow at the job's end.
 pub fn explain(line: impl Display) {
+    job::note(Sign::Failed);
+    unless_frequent(line).inspect(|line| print(line));
+}
+
+/// For a line that a correct program may draw: `softroce run` shows it only if the job fails.
+pub fn hold(line: impl Display) {
+    let is_held = |line: &String| {
+        env::var_os("RUST_LOG").is_none() && Job::current().is_some_and(|job| job.hold(line))
+    };
+    unless_frequent(line)
+        .filter(|line| !is_held(line))
+        .inspect(|line| print(line));
+}
+
+fn print(line: &str) {
+    // There is nowhere to report that this failed.
+    let _ = std::io::stderr().write_all(format!("softroce: {line}").as_bytes());
+}
+
+/// A line that is repeated is given ever more rarely.
+fn unless_frequent(line: impl Display) -> Option<String> {
     static IS_QUIET: LazyLock<bool> =
         LazyLock::new(|| Launch::from_environment().is_ok_and(|launch| launch.quiet));
     // The upper half of a line's hash, and its count. With no lock, a fork cannot leave one held.
     static RECENT: [AtomicU64; 64] = [const { AtomicU64::new(0) }; 64];
     if *IS_QUIET {
-        return;
+        return None;
     }
-    let line = format!("softroce: {line}");
+    let line = line.to_string();
     let hash = FxBuildHasher.hash_one(&line);
     let next = |known: u64| {
         if known >> 32 == hash >> 32 {
@@ -140,19 +165,12 @@ pub fn explain(line: impl Display) {
             hash >> 32 << 32 | 1
         }
     };
-    let line =
-        match next(RECENT[hash as usize % RECENT.len()].update(Relaxed, Relaxed, next)) as u32 {
-            1 => line + "\n",
-            count if count.is_power_of_two() => format!("{line} ({count} so far)\n"),
-            _ => return,
-        };
-    // There is nowhere to report that this failed.
-    let _ = std::io::stderr().write_all(line.as_bytes());
-}
-
-/// For a line that a correct program may draw.
-pub fn hold(line: impl Display) {
-    explain(line);
+    match next(RECENT[hash as usize % RECENT.len()].update(Relaxed, Relaxed, next)) as u32 {
+        1 => Some(line + "\n"),
+        count => count
+            .is_power_of_two()
+            .then(|| format!("{line} ({count} so far)\n")),
+    }
 }
 
 unsafe extern "C" {

@@ -15,10 +15,13 @@ mod abi;
 mod adapter;
 mod cm;
 mod failure;
+mod interposed;
+mod job;
 mod lacking;
 mod mappings;
 mod object;
 mod queue;
+mod sysfs;
 mod verbs;
 
 #[cfg(not(test))]

@@ -18,7 +18,7 @@ mod runtime;
 
 pub use cable::Cable;
 pub use node::Node;
-pub use open::{LinkOptions, Opened, Place, Sharing};
+pub use open::{LinkOptions, Opened, Place, Sharing, local_addresses};
 pub use port::{Attachment, Port};
 pub use runtime::{Flag, Handle, Runtime};
 #[cfg(test)]

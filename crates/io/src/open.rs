@@ -304,7 +304,7 @@ fn shared(share: &Arc<Share>, uplink: Uplink) -> Result<Box<dyn Link>, Problem> 
 }
 
 /// The same three on every machine, and then the host's, so that a program may name any of them.
-fn local_addresses() -> Vec<IpAddr> {
+pub fn local_addresses() -> Vec<IpAddr> {
     let link_local = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 1);
     let mut all = vec![
         link_local.into(),

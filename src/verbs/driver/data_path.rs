@@ -7,10 +7,11 @@ use softroce_io::{Node, Port};
 use super::drops::Dropped;
 use super::{Driver, Notice, reasons};
 use crate::connect::cm::Refusal;
+use crate::endpoint::management::destination_qpn;
 use crate::endpoint::{Application, Endpoint, Judged};
 use crate::link::LinkEvent;
 use crate::rules::Violation;
-use crate::transport::Path;
+use crate::transport::{Outcome, Path};
 use crate::verbs::Event;
 use crate::verbs::error::Explain;
 use crate::wire::cm::{Mad, RejectReason};
@@ -52,6 +53,9 @@ impl Application for Driver {
         }
         let (verdict, engine) = (judged.judgement.verdict, &self.endpoint.engine);
         self.has_failed |= verdict.fatal;
+        if !self.has_executed && verdict.outcome == Outcome::Executed {
+            self.has_executed = destination_qpn(judged.bytes).is_some_and(|qpn| qpn.value() > 1);
+        }
         let rnr_naks = engine.counters().rnr_nak_retry_err;
         let is_rnr_nak = std::mem::replace(&mut self.rnr_naks, rnr_naks) != rnr_naks;
         if judged.is_sound && (verdict.violation.is_some() || is_rnr_nak) {

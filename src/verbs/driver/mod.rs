@@ -45,6 +45,10 @@ pub struct Driver {
     pub endpoint: Endpoint,
     pub port: Port,
     pub drops: Drops,
+    /// A queue pair has become ready to receive.
+    pub has_connected: bool,
+    /// A packet for a queue pair of the program's has been executed.
+    pub has_executed: bool,
     pub recorder: Option<Recorder>,
     /// For numbers that must be hard to guess, and the same in each run of a simulation.
     pub random: fastrand::Rng,
@@ -112,6 +116,8 @@ impl Driver {
             port: link.attach(&mut endpoint, runtime),
             endpoint,
             drops: Drops::default(),
+            has_connected: false,
+            has_executed: false,
             recorder: None,
             random,
             events: VecDeque::new(),

@@ -129,6 +129,8 @@ impl Driver {
             self.record_state(qpn, status.state);
         }
         let peer = status.attributes.address.peer;
+        self.has_connected |=
+            matches!(status.state, QpState::ReadyToReceive | QpState::ReadyToSend);
         if !peer.is_unspecified() && status.state != QpState::Error {
             self.look_for(peer);
         }

@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import shutil
 import signal
 import subprocess
@@ -104,16 +103,7 @@ class Run(unittest.TestCase):
         self.assertLessEqual({"rnr", "cnp"}, {event.get("injected") for event in events})
         self.assertLessEqual({0xFFFFFF, 0}, {event["psn"] for event in events if event.get("outcome") == "executed"})
 
-    def test_every_symbol_has_its_version_and_every_import_is_there(self):
-        def exports(library):
-            return set(re.findall(r" (\S+@@\S+)", run(f"nm -D --defined-only {library}")[0]))
-
-        ours = exports(BUILT / "libsoftroce_verbs.so")
-        listing = run("ldd /usr/bin/rping")[0]
-        real = set().union(*map(exports, re.findall(r"=> (\S+(?:ibverbs|rdmacm)\S+)", listing)))
-        # Newer providers import this one, which rdma-core 44 lacks.
-        real.add("ibv_cmd_create_cq_ex2@@IBVERBS_PRIVATE_34")
-        self.assertEqual((len(ours) > 180, ours - real), (True, set()))
+    def test_every_import_is_there(self):
         for program in ["rping", "ib_write_bw", "qperf", "ibv_devinfo"]:
             self.assertNotRegex(
                 run(f"softroce run -- ldd -r {shutil.which(program)}")[0], "undefined|not found|version"

@@ -168,11 +168,19 @@ macro_rules! next {
     ($name:ident: $type:ty) => {{
         use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
         static ADDRESS: AtomicPtr<std::ffi::c_void> = AtomicPtr::new(std::ptr::null_mut());
-        if ADDRESS.load(Relaxed).is_null() {
+        extern "C" fn look_up() {
             let name = concat!(stringify!($name), "\0").as_ptr().cast();
-            ADDRESS.store(libc::dlsym(libc::RTLD_NEXT, name), Relaxed);
+            // SAFETY: it is a string.
+            ADDRESS.store(unsafe { libc::dlsym(libc::RTLD_NEXT, name) }, Relaxed);
+        }
+        // At loading, since `dlsym` clears the program's `dlerror`, and is not safe in a signal handler.
+        #[used]
+        #[unsafe(link_section = ".init_array")]
+        static AT_LOADING: extern "C" fn() = look_up;
+        if ADDRESS.load(Relaxed).is_null() {
+            look_up();
         }
         std::mem::transmute::<*mut std::ffi::c_void, $type>(ADDRESS.load(Relaxed))
     }};
 }
-use next;
+pub(crate) use next;

@@ -8,7 +8,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::sync::LazyLock;
 
-use softroce_io::link::Interface;
+use softroce::launch::Launch;
+use softroce_io::link::{Interface, LinkState};
 
 use super::events::AsyncEvent;
 use super::{cq, memory, post, qp, query, srq};
@@ -17,6 +18,7 @@ use crate::adapter::{Adapter, launch};
 use crate::failure::{Result, call, minus_one, object, quietly, refuse};
 use crate::object::{Ref, text};
 use crate::queue::Queue;
+use crate::{job, sysfs};
 
 const NAME: &str = "softroce0";
 
@@ -28,7 +30,9 @@ static DEVICE: LazyLock<PaddedDevice> = LazyLock::new(|| {
     let device = ibv_device {
         node_type: IBV_NODE_CA as i32,
         name: text(NAME),
-        ibdev_path: text(&format!("/sys/class/infiniband/{NAME}")),
+        dev_name: text("uverbs0"),
+        dev_path: text(sysfs::VERBS_DEVICE),
+        ibdev_path: text(sysfs::DEVICE),
         ..Default::default()
     };
     PaddedDevice(device, [0; 32])
@@ -106,6 +110,11 @@ pub fn interface(name: Option<&str>) -> Result<Option<Interface>> {
     (name.map(Interface::find).transpose()).or_else(|problem| refuse(libc::ENODEV, problem))
 }
 
+pub fn is_up(launch: &Launch) -> bool {
+    let interface = interface(launch.interface.as_deref());
+    interface.is_ok_and(|found| found.is_none_or(|found| found.state == LinkState::Up))
+}
+
 /// In network order: the EUI-64 of the MAC, as on other RoCE devices.
 pub fn guid(interface: Option<&Interface>) -> u64 {
     let [a, b, c, d, e, f] = interface.map_or([0; 6], |interface| interface.mac.0);
@@ -116,6 +125,7 @@ type List = [Option<&'static ibv_device>; 2];
 
 pub unsafe extern "C" fn ibv_get_device_list(count: Option<&mut c_int>) -> Option<Box<List>> {
     let list = object("ibv_get_device_list", || {
+        job::note(job::Sign::Listed);
         interface(launch()?.interface.as_deref())?;
         Ok(Box::new([Some(&DEVICE.0), None]))
     });

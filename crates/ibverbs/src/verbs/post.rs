@@ -120,6 +120,9 @@ impl Qp {
             _ => list_of(wr.sg_list, wr.num_sge, self.cap.max_send_sge)?,
         };
         let action = action_of(wr, list, spares)?;
+        if matches!(self.c.qp_base.qp_type, IBV_QPT_UC | IBV_QPT_UD) {
+            self.context.adapter.publisher.note_unreliable();
+        }
         let data = match action {
             Action::AtomicWrite { .. } | Action::Invalidate(_) | Action::Bind(_) => Data::none(),
             // NICs ignore the flag where there is nothing to send.

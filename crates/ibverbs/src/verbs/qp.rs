@@ -70,7 +70,9 @@ fn granted(
             "cap.max_inline_data",
             wanted.max_inline_data,
             limits::INLINE_BYTES,
-        )?,
+        )
+        // No call gives this limit, so programs find it by trying.
+        .map_err(crate::failure::Failure::held)?,
     };
     Ok(ibv_qp_cap {
         max_send_wr: depths::of_send_queue(&checked, transport, operations),

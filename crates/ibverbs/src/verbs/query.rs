@@ -4,11 +4,10 @@ use std::ffi::c_int;
 use std::mem::MaybeUninit;
 
 use softroce::verbs::Mtu;
-use softroce_io::link::LinkState;
 use softroce_proto::wire::MAX_MESSAGE;
 
 use super::address::gid_of;
-use super::device::{guid, interface};
+use super::device::{guid, interface, is_up};
 use super::{Context, Gids, limits};
 use crate::abi::*;
 use crate::failure::{Result, at_most, call, invalid, minus_one, quietly, status};
@@ -138,9 +137,7 @@ pub unsafe extern "C" fn ibv_query_port(
     status("ibv_query_port", || {
         check_port(port.into())?;
         let adapter = context.adapter()?;
-        let interface = interface(adapter.launch.interface.as_deref());
-        let is_up =
-            interface.is_ok_and(|found| found.is_none_or(|found| found.state == LinkState::Up));
+        let is_up = is_up(&adapter.launch);
         out.write(ibv_port_attr {
             state: if is_up {
                 IBV_PORT_ACTIVE

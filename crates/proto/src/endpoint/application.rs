@@ -361,5 +361,6 @@ impl Endpoint {
         let mut outlet = self.network.outlet(now, direct);
         (self.management).poll_transmit(&mut self.engine, now, &mut outlet);
         self.tally.sent += outlet.sent_directly;
+        self.tally.sent_bytes += outlet.bytes_sent_directly;
     }
 }

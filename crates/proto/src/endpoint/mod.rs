@@ -180,6 +180,7 @@ impl Endpoint {
             is_reported &= !comes_back && (qpn.is_some() || !network.is_responder);
         }
         self.tally.sent += u64::from(is_counted);
+        self.tally.sent_bytes += u64::from(is_counted) * bytes.len() as u64;
         if is_reported {
             self.events.sent(bytes, mark);
         }

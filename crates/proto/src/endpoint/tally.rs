@@ -33,6 +33,7 @@ pub struct Tally {
     pub rules: BTreeMap<Rule, u64>,
     pub bytes: u64,
     pub sent: u64,
+    pub sent_bytes: u64,
     /// 802.3x and PFC.
     pub pause_frames: u64,
     /// Frames that arrived and that we had no room for.

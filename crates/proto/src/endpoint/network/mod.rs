@@ -422,6 +422,7 @@ impl Network {
             current: None,
             holding: None,
             sent_directly: 0,
+            bytes_sent_directly: 0,
         }
     }
 }
@@ -435,6 +436,7 @@ pub(super) struct Outlet<'a> {
     current: Option<(IpAddr, Egress)>,
     holding: Option<(Route, Vec<u8>)>,
     pub sent_directly: u64,
+    pub bytes_sent_directly: u64,
 }
 
 impl Outbox for Outlet<'_> {
@@ -453,6 +455,7 @@ impl Outbox for Outlet<'_> {
         self.current = Some((route.destination, egress));
         match (egress, &mut self.direct) {
             (Egress::Direct, Some(direct)) => {
+                self.bytes_sent_directly += len as u64;
                 direct.reserve(&self.network.framer.marking.of(route), len)
             }
             (Egress::Hold, _) => &mut self.holding.insert((*route, vec![0; len])).1,
