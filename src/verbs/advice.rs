@@ -37,6 +37,7 @@ const ADVICE: &[(Rule, &str)] = &[
     (LengthPathMtu, SAME_MTU),
     (LengthDma, "Keep a work request's sg_list to at most 2^31 bytes in all, and give both ends the same path_mtu."),
     (LengthReceive, "Give ibv_post_recv buffers that hold the longest message. A UD receive needs 40 bytes more than the message."),
+    (SrqUnknown, "Set the sender's remote_srqn to what ibv_get_srq_num gives on the target, for an SRQ in the same XRC domain as the receiving QP."),
     (RkeyUnknown, "Set the sender's rkey to the rkey of a region that ibv_reg_mr returned on the target, or of a window that is still bound there."),
     (RkeyNotInvalidated, "Set invalidate_rkey to the key of a type 2 memory window that is bound to the QP. A region from ibv_reg_mr cannot be invalidated."),
     (AccessMr, "Add the flag, such as IBV_ACCESS_REMOTE_WRITE, to the access flags of ibv_reg_mr (or of the window's bind) on the target."),

@@ -170,7 +170,7 @@ impl Device {
 }
 
 impl QueuePair {
-    /// Connects an RC or UC queue pair in INIT to a listener, and returns the peer's private data,
+    /// Connects an RC, UC or sending XRC queue pair in INIT to a listener, and returns the peer's private data,
     /// padded with zeros. If the peer refuses, the queue pair stays in INIT for another attempt.
     ///
     /// As with RDMA-CM, the queue pair lets the peer write, read and use atomics; regions decide.
@@ -183,7 +183,7 @@ impl QueuePair {
             }
             let id = self.device.0.with(|driver| {
                 let route = Route {
-                    reliable: self.transport() == Transport::Rc,
+                    transport: self.transport(),
                     ..options.route(driver, to)?
                 };
                 let offer = options.offer(self, driver.pick_psn());

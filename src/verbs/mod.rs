@@ -66,6 +66,7 @@ mod queues;
 pub mod raw;
 mod runner;
 mod work;
+mod xrc;
 
 pub use attributes::{Address, Attributes, QpStatus};
 pub use cm::{CmOptions, Listener, Request};
@@ -78,6 +79,7 @@ pub use options::DeviceOptions;
 pub use qp::{QpOptions, QueuePair};
 pub use queues::{CompletionQueue, SharedReceiveQueue};
 pub use work::{Destination, ReceiveRequest, SendRequest};
+pub use xrc::XrcDomain;
 
 pub use crate::rules::{Access, QpState, Status};
 pub use crate::transport::{WindowKind, WorkKind};

@@ -70,6 +70,11 @@ impl QpOptions {
             domain.device.check_owns(cq.device(), "completion queue")?;
         }
         let receives = match &self.srq {
+            Some(srq) if srq.number().is_some() || self.transport == Transport::Xrc => {
+                return Err(Error::invalid(
+                    "with XRC, requests name their shared receive queue, and no QP has one",
+                ));
+            }
             Some(srq) => {
                 domain
                     .device
@@ -108,39 +113,46 @@ impl QpOptions {
 pub struct QueuePair {
     pub(super) device: Device,
     pub(super) qpn: Qpn,
-    /// It keeps the queues alive.
-    options: QpOptions,
+    /// It keeps the queues alive. An XRC target has none.
+    options: Option<QpOptions>,
 }
 
 impl Domain {
     /// Makes a queue pair. It starts in INIT, so receives can be posted at once.
     pub fn create_qp(&self, options: &QpOptions) -> Result<QueuePair> {
-        let (config, fixed) = (options.config(self)?, options.fixed_qpn()?);
+        QueuePair::create(&self.device, options.config(self)?, Some(options))
+    }
+}
+
+impl QueuePair {
+    pub(super) fn create(
+        device: &Device,
+        config: QpConfig,
+        options: Option<&QpOptions>,
+    ) -> Result<QueuePair> {
+        let fixed = options.map_or(Ok(None), QpOptions::fixed_qpn)?;
         let qp = QueuePair {
-            qpn: self
-                .device
-                .0
-                .with(|driver| driver.create_qp(fixed, config))?,
-            device: self.device.clone(),
-            options: options.clone(),
+            qpn: device.0.with(|driver| driver.create_qp(fixed, config))?,
+            device: device.clone(),
+            options: options.cloned(),
         };
-        let initial = match options.transport {
+        let initial = match config.transport {
             Transport::Ud => Attributes::new().qkey(DATAGRAM_QKEY),
             _ => Attributes::new().access(Access::empty()),
         };
         qp.modify(QpState::Init, &initial).map(|()| qp)
     }
-}
 
-impl QueuePair {
     /// Its number.
     pub fn qpn(&self) -> u32 {
         self.qpn.value()
     }
 
-    /// RC, UC or UD.
+    /// RC, UC, UD or XRC.
     pub fn transport(&self) -> Transport {
-        self.options.transport
+        self.options
+            .as_ref()
+            .map_or(Transport::Xrc, |it| it.transport)
     }
 
     /// Its state and attributes now.
@@ -166,7 +178,7 @@ impl QueuePair {
         })
     }
 
-    /// Goes from INIT to RTS in one call, with defaults for what is not set. RC and UC need
+    /// Goes from INIT to RTS in one call, with defaults for what is not set. All but UD need
     /// [`Attributes::address`] and [`Attributes::peer_qpn`]; UD needs nothing. Attributes that the
     /// transport does not have are ignored.
     pub fn activate(&self, attributes: &Attributes) -> Result<()> {
@@ -207,10 +219,9 @@ impl QueuePair {
     /// Posts sends, in order, and starts sending them. If one is refused, those before it stay
     /// posted: see [`Error::posted`].
     pub fn post_send(&self, requests: &[SendRequest<'_>]) -> Result<()> {
-        let is_datagram = self.transport() == Transport::Ud;
         self.device.0.with(|driver| {
             post_each(requests, |request| {
-                let request = request.lower(driver, is_datagram)?;
+                let request = request.lower(driver, self.transport())?;
                 driver
                     .endpoint
                     .engine
@@ -249,7 +260,7 @@ impl QueuePair {
     }
 
     pub(super) fn uses_srq(&self) -> bool {
-        self.options.srq.is_some()
+        self.options.as_ref().is_none_or(|it| it.srq.is_some())
     }
 }
 

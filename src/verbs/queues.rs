@@ -10,7 +10,8 @@ use super::driver::Driver;
 use super::error::{Explain, Result};
 use super::work::post_each;
 use super::{Completion, Device, Domain, Error, ReceiveRequest};
-use crate::transport::{CqId, SrqId};
+use crate::transport::{CqId, SrqId, XrcDomainId};
+use crate::wire::SrqNumber;
 
 /// A completion queue. A clone is another handle to the same one.
 ///
@@ -144,29 +145,47 @@ struct Srq {
     device: Device,
     id: u64,
     engine_id: SrqId,
+    number: Option<SrqNumber>,
+    _cq: Option<CompletionQueue>,
 }
 
 impl Domain {
     /// Makes a shared receive queue with room for `depth` receives.
     pub fn create_srq(&self, depth: usize) -> Result<SharedReceiveQueue> {
+        SharedReceiveQueue::create(self, depth, None)
+    }
+}
+
+impl SharedReceiveQueue {
+    pub(super) fn create(
+        domain: &Domain,
+        depth: usize,
+        xrc: Option<(XrcDomainId, &CompletionQueue)>,
+    ) -> Result<SharedReceiveQueue> {
         if depth == 0 {
             return Err(Error::invalid(
                 "a shared receive queue needs a depth of at least 1",
             ));
         }
-        let (id, engine_id) = self
-            .device
-            .0
-            .with(|driver| driver.create_srq(self.id, depth));
+        let (id, (engine_id, number)) = domain.device.0.with(|driver| {
+            let made =
+                driver.create_srq(domain.id, depth, xrc.map(|(id, cq)| (id, cq.engine_id())))?;
+            Result::Ok((driver.name_srq(made.0), made))
+        })?;
         Ok(SharedReceiveQueue(Arc::new(Srq {
-            device: self.device.clone(),
+            device: domain.device.clone(),
             id,
             engine_id,
+            number,
+            _cq: xrc.map(|(_, cq)| cq.clone()),
         })))
     }
-}
 
-impl SharedReceiveQueue {
+    /// For one of an [`XrcDomain`](super::XrcDomain): the number by which requests name it.
+    pub fn number(&self) -> Option<u32> {
+        self.0.number.map(SrqNumber::value)
+    }
+
     /// What events call it.
     pub fn id(&self) -> u64 {
         self.0.id

@@ -6,7 +6,7 @@ use super::driver::Driver;
 use super::error::{Result, within_24_bits};
 use super::{Access, Address, Buffer, Error, Remote};
 use crate::transport::{self, Action, Data};
-use crate::wire::{Feth, Qpn};
+use crate::wire::{Feth, Qpn, SrqNumber, Transport};
 
 /// Where a datagram goes: an address handle with a QPN and a Q_Key.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -67,6 +67,7 @@ pub struct SendRequest<'a> {
     immediate: Option<u32>,
     invalidating: Option<u32>,
     to: Option<Destination>,
+    srq_number: Option<u32>,
     signaled: bool,
     fence: bool,
     solicited: bool,
@@ -82,6 +83,7 @@ impl<'a> SendRequest<'a> {
             immediate: None,
             invalidating: None,
             to: None,
+            srq_number: None,
             signaled: true,
             fence: false,
             solicited: false,
@@ -187,6 +189,8 @@ impl<'a> SendRequest<'a> {
         invalidating: u32;
         /// For UD: where it goes.
         to: Destination;
+        /// For XRC: the [`number`](super::SharedReceiveQueue::number) of the peer's queue. READs and WRITEs need it too.
+        srq_number: u32;
     }
 
     fn full_action(&self) -> Result<Action> {
@@ -210,12 +214,25 @@ impl<'a> SendRequest<'a> {
     pub(super) fn lower(
         &self,
         driver: &mut Driver,
-        is_datagram: bool,
+        transport: Transport,
     ) -> Result<transport::SendRequest> {
         let destination = match &self.to {
-            Some(to) if is_datagram => Some(Box::new(to.resolve(driver)?)),
+            Some(to) if transport == Transport::Ud => Some(Box::new(to.resolve(driver)?)),
             Some(_) => return Err(Error::invalid("only a send on a UD QP takes a destination")),
             None => None,
+        };
+        let is_local = matches!(self.action, Action::Bind(_) | Action::Invalidate(_));
+        let srq_number = match (self.srq_number, transport == Transport::Xrc) {
+            (Some(number), true) => within_24_bits("the SRQ number", number)?,
+            (Some(_), false) => {
+                return Err(Error::invalid(
+                    "only a request on an XRC QP takes an SRQ number",
+                ));
+            }
+            (None, true) if !is_local => {
+                return Err(Error::invalid("a request on an XRC QP needs an SRQ number"));
+            }
+            (None, _) => 0,
         };
         let data = match self.inline {
             Some(bytes) => Data::Inline(bytes.to_vec()),
@@ -226,6 +243,7 @@ impl<'a> SendRequest<'a> {
             fence: self.fence,
             solicited: self.solicited,
             destination,
+            srq_number: SrqNumber::new(srq_number),
             ..transport::SendRequest::new(self.id, self.full_action()?, data)
         })
     }

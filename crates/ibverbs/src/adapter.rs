@@ -33,6 +33,7 @@ pub struct Registry {
     pub regions: FxHashMap<u32, Ref<verbs::Mr>>,
     /// The keys of windows, each with its context.
     pub windows: FxHashMap<u32, Ref<Context>>,
+    pub xrc: verbs::xrc::Registry,
     pub cm: cm::Registry,
 }
 
@@ -140,7 +141,7 @@ pub fn launch() -> Result<Launch> {
 }
 
 /// Threads inherit the mask, and a signal must interrupt one of the program's.
-fn without_signals<T>(start_threads: impl FnOnce() -> T) -> T {
+pub fn without_signals<T>(start_threads: impl FnOnce() -> T) -> T {
     // SAFETY: the sets are plain data, and the calls change only this thread's mask.
     unsafe {
         let (mut all, mut before) = (mem::zeroed(), mem::zeroed());
@@ -184,6 +185,7 @@ impl Watcher for Adapter {
         match notice {
             Notice::Engine(event) => verbs::raise(&self.registry(), event),
             Notice::Link { is_up } => verbs::raise_for_port(&self.registry(), is_up),
+            Notice::Relay(slot, relay) => self.registry().xrc.relay(slot, relay),
             Notice::Cm(event) => cm::hear(self, driver, event),
             Notice::Sought(peer, outcome) => {
                 cm::end_resolving(self, peer, outcome.map_err(Into::into))

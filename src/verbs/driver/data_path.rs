@@ -164,6 +164,12 @@ impl Node for Driver {
 impl Driver {
     /// The recording comes before the program can see what the frames did, since it may crash at once.
     fn take_events(&mut self) {
+        if self.endpoint.engine.has_loans() {
+            self.send_relays();
+        }
+        if !self.stamped_cqs.is_empty() {
+            self.stamp_completions();
+        }
         if self.recorder.is_some() {
             self.record_failures();
         }

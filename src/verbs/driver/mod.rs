@@ -9,6 +9,7 @@ mod paths;
 mod reasons;
 mod stalls;
 mod watcher;
+mod xrc;
 
 use std::collections::VecDeque;
 use std::net::IpAddr;
@@ -59,6 +60,8 @@ pub struct Driver {
     qps: FxHashMap<Qpn, QpRecord>,
     cqs: FxHashMap<CqId, CqRecord>,
     srqs: FxHashMap<SrqId, u64>,
+    /// Those whose completions get timestamps.
+    stamped_cqs: Vec<CqId>,
     /// The keys of dropped regions that work or a window still needs.
     retired: Vec<u32>,
     mtu: Mtu,
@@ -106,6 +109,7 @@ impl Driver {
         let cm = cm::Config {
             mtu,
             id_prefix: link.slot,
+            has_xrc: true,
             listener_timeout: link.slot.map_or(Duration::ZERO, |_| LISTENER_TIMEOUT),
             ..cm::Config::new(random.u64(..))
         };
@@ -126,6 +130,7 @@ impl Driver {
             qps: FxHashMap::default(),
             cqs: FxHashMap::default(),
             srqs: FxHashMap::default(),
+            stamped_cqs: Vec::new(),
             retired: Vec::new(),
             mtu,
             ids_given: 0,

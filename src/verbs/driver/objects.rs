@@ -12,11 +12,13 @@ use crate::connect::spec::QpSpec;
 use crate::endpoint::events;
 use crate::endpoint::setup::{Origin, QpPlan, Setup};
 use crate::rules::{QpState, Status, Violation};
-use crate::transport::{CqId, DomainId, Notify, QpChange, QpConfig, QpStatus, SrqId};
+use crate::transport::{
+    CqId, DomainId, Engine, Notify, QpChange, QpConfig, QpStatus, SrqId, XrcDomainId,
+};
 use crate::verbs::error::{Explain, Result};
 use crate::verbs::{Completion, Error, ErrorKind, Event};
-use crate::wire::Qpn;
 use crate::wire::cm::CommId;
+use crate::wire::{Qpn, SrqNumber, Transport};
 
 #[derive(Debug, Default)]
 pub(super) struct QpRecord {
@@ -45,13 +47,19 @@ pub(super) struct CqRecord {
 
 /// Queue pairs.
 impl Driver {
-    pub fn create_qp(&mut self, fixed: Option<Qpn>, config: QpConfig) -> Result<Qpn> {
+    /// A random QPN or SRQ number of this process.
+    fn free_number(&mut self, is_taken: impl Fn(&Engine, u32) -> bool) -> Option<u32> {
         let range = match self.endpoint.network.slot.map(u32::from) {
             Some(slot) => slot << 16..(slot + 1) << 16,
             None => 0x100..Qpn::MAX,
         };
-        let mut random = (0..1000).map(|_| Qpn::new(self.random.u32(range.clone())));
-        let qpn = fixed.or_else(|| random.find(|qpn| !self.endpoint.engine.has_qp(*qpn)));
+        let mut random = (0..1000).map(|_| self.random.u32(range.clone()));
+        random.find(|number| !is_taken(&self.endpoint.engine, *number))
+    }
+
+    pub fn create_qp(&mut self, fixed: Option<Qpn>, config: QpConfig) -> Result<Qpn> {
+        let is_taken = |engine: &Engine, number| engine.has_qp(Qpn::new(number));
+        let qpn = fixed.or_else(|| self.free_number(is_taken).map(Qpn::new));
         let qpn = qpn.ok_or_else(|| Error::new(ErrorKind::InUse, "no QPN is free"))?;
         self.endpoint
             .engine
@@ -95,7 +103,9 @@ impl Driver {
     fn record_state(&mut self, qpn: Qpn, state: QpState) -> Option<()> {
         let (status, record) = (self.qp_status(qpn), self.qps.get_mut(&qpn)?);
         let qp = status.attributes;
-        let is_due = record.connection.is_none() && status.transport.is_connected();
+        // A recording cannot describe an XRC queue pair.
+        let is_due = record.connection.is_none()
+            && matches!(status.transport, Transport::Rc | Transport::Uc);
         let step = match (record.recorded, state) {
             (None, QpState::ReadyToReceive | QpState::ReadyToSend)
             | (Some(QpState::ReadyToReceive), QpState::ReadyToSend)
@@ -215,6 +225,24 @@ impl Driver {
         let _its_queue_pairs_went_first = self.endpoint.engine.destroy_cq(cq);
     }
 
+    /// The clock of timestamps: nanoseconds since 1970, which never go back.
+    pub fn clock(&self) -> u64 {
+        (self.port.runtime.epoch() + self.now()).as_nanos() as u64
+    }
+
+    /// From now on each completion has the time of the turn that made it.
+    pub fn stamp_cq(&mut self, cq: CqId) {
+        self.stamped_cqs.push(cq);
+    }
+
+    #[inline(never)]
+    pub(super) fn stamp_completions(&mut self) {
+        let (clock, engine) = (self.clock(), &self.endpoint.engine);
+        // It also forgets those that were destroyed.
+        self.stamped_cqs
+            .retain(|cq| engine.cq(*cq).map(|cq| cq.stamp(clock)).is_some());
+    }
+
     /// Whether a waiter should wake. If not, the engine is asked to say when; and the flag follows.
     pub fn is_cq_ready(&mut self, cq: CqId) -> bool {
         let Some(record) = self.cqs.get_mut(&cq) else {
@@ -301,13 +329,28 @@ impl Driver {
 
 /// Shared receive queues.
 impl Driver {
-    pub fn create_srq(&mut self, domain: DomainId, depth: usize) -> (u64, SrqId) {
-        let (id, srq) = (
-            self.next_id(),
-            self.endpoint.engine.create_srq(domain, depth),
-        );
+    /// With an XRC domain and a completion queue, it also gets a number.
+    pub fn create_srq(
+        &mut self,
+        domain: DomainId,
+        depth: usize,
+        xrc: Option<(XrcDomainId, CqId)>,
+    ) -> Result<(SrqId, Option<SrqNumber>)> {
+        let Some((xrc_domain, cq)) = xrc else {
+            return Ok((self.endpoint.engine.create_srq(domain, depth), None));
+        };
+        let is_taken = |engine: &Engine, number| engine.has_srq_number(SrqNumber::new(number));
+        let number = self.free_number(is_taken).map(SrqNumber::new);
+        let number = number.ok_or_else(|| Error::new(ErrorKind::InUse, "no SRQ number is free"))?;
+        let srq = (self.endpoint.engine).create_xrc_srq((xrc_domain, number), domain, cq, depth);
+        Ok((srq.map_err(Explain::explain)?, Some(number)))
+    }
+
+    /// Gives it the ID by which events name it.
+    pub fn name_srq(&mut self, srq: SrqId) -> u64 {
+        let id = self.next_id();
         self.srqs.insert(srq, id);
-        (id, srq)
+        id
     }
 
     pub fn destroy_srq(&mut self, srq: SrqId) {

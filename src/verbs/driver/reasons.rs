@@ -115,7 +115,17 @@ impl Driver {
     /// Logs the failure of a queue pair, unless a refused packet or the CQ has a line for it.
     pub(super) fn report_failure(&self, qpn: Qpn, violation: Violation) {
         if violation.rule() != Rule::CqOverrun && !self.drops.has_noted(violation) {
-            tracing::warn!("QP {qpn} has failed: {}", self.explain(qpn, violation));
+            tracing::warn!("{}", self.describe_failure(qpn, violation));
+        }
+    }
+
+    fn describe_failure(&self, qpn: Qpn, violation: Violation) -> String {
+        let is_xrc_target = self.endpoint.engine.xrc_domain_of(qpn).is_some();
+        match violation {
+            Violation::Naked { psn, .. } if is_xrc_target => format!(
+                "QP {qpn} has failed: the request with PSN {psn} was refused by the process that has its SRQ, which says why"
+            ),
+            _ => format!("QP {qpn} has failed: {}", self.explain(qpn, violation)),
         }
     }
 
@@ -134,7 +144,7 @@ impl Driver {
         for (qpn, violation) in Vec::from_iter(faults) {
             let rule = violation.rule();
             if rule == Rule::RnrRetryExceeded || !self.drops.has_noted(violation) {
-                let message = format!("QP {qpn} has failed: {}", self.explain(qpn, violation));
+                let message = self.describe_failure(qpn, violation);
                 self.endpoint.events.notice(Notice::broken(rule, message));
             }
         }

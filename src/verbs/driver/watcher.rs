@@ -13,6 +13,8 @@ use crate::verbs::error::Result;
 pub enum Notice {
     Engine(transport::Event),
     Cm(cm::Event),
+    /// To be given to [`Driver::take_relay`] of the process in this slot.
+    Relay(u8, transport::Relay),
     Link {
         is_up: bool,
     },

@@ -37,7 +37,7 @@ impl Conventions {
             };
             judge.mention(Rule::BthMigReq, Some(Field::FLAGS), claim);
         }
-        if self.has_asked || bth.opcode.transport() != Some(Transport::Rc) {
+        if self.has_asked || !bth.opcode.is_reliable() {
             return;
         }
         if bth.ack_req || operation.needs_own_response() {

@@ -7,7 +7,7 @@ use super::flows::FlowId;
 use super::marks::Field;
 use super::{Excerpt, FindingKey, Observation, Place, Reason, Subject};
 use crate::rules::{Rule, Severity, Violation};
-use crate::wire::{Bth, Icrc, Roce, Transport};
+use crate::wire::{Bth, Icrc, Roce};
 
 /// A jumbo frame fits.
 const MAX_EXCERPT: usize = 9216;
@@ -57,12 +57,12 @@ impl<'a> Judge<'a> {
         }
     }
 
-    /// Whether the packet is of RC, as far as is known.
+    /// Whether the packet is of RC or XRC, as far as is known.
     pub fn is_reliable(&self) -> bool {
         let bth = self
             .packet
             .and_then(|(_, roce)| Bth::parse(roce.transport()));
-        bth.is_none_or(|bth| bth.opcode.transport() == Some(Transport::Rc))
+        bth.is_none_or(|bth| bth.opcode.is_reliable())
     }
 
     pub fn has_blamed(&self, rule: Rule) -> bool {

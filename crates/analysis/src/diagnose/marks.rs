@@ -75,8 +75,9 @@ impl Field {
             Field::Udp(offset, len) => (roce.udp?.offset + offset, len),
             Field::Bth(offset, len) => (roce.offset + offset, len),
             Field::Target(offset, len) => {
-                let before = usize::from(opcode()?.has(Extension::Feth)) * Extension::Feth.len();
-                (roce.offset + Bth::LEN + before + offset, len)
+                let place = |extension| opcode()?.offset_of(extension);
+                let start = place(Extension::Reth).or(place(Extension::Atomic));
+                (roce.offset + start.unwrap_or(Bth::LEN) + offset, len)
             }
             Field::Payload => {
                 let start = roce.offset + opcode()?.headers_len();

@@ -297,7 +297,10 @@ impl Flow {
                 Unknowns::RECEIVES,
                 opcode.takes_receive() && params.receiver().receives.is_none() && !params.stated,
             ),
-            (Unknowns::ANSWERS, self.transport == Some(Transport::Rc)),
+            (
+                Unknowns::ANSWERS,
+                self.transport.is_some_and(Transport::is_reliable),
+            ),
         ];
         for (unknown, is_lacking) in lacks {
             if is_lacking {

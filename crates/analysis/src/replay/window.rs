@@ -13,7 +13,9 @@ use crate::inspection::{Visit, place_of};
 use crate::notes::{self, Note};
 use crate::rules::{Rule, Severity};
 use crate::transport::{Outcome, Path};
-use crate::wire::{Bth, Frame, Headers, Icrc, Mtu, Operation, Psn, Qpn, Start, Syndrome};
+use crate::wire::{
+    Bth, Frame, Headers, Icrc, Mtu, Operation, Psn, Qpn, Start, Syndrome, Transport,
+};
 
 /// How far a sniffer may have misplaced a packet, and how far a NAK may lag.
 const LOOKAHEAD: usize = 1024;
@@ -90,8 +92,10 @@ impl Item {
             return None;
         }
         let recorded_verdict = record.comment.and_then(notes::verdict_in);
-        let is_foreign = bth.is_some_and(|bth| bth.opcode.transport().is_none());
-        if recorded_verdict.is_none() && (roce.is_v1() || is_foreign || qpn == Qpn::MULTICAST) {
+        let transport = bth.map(|bth| bth.opcode.transport());
+        let is_foreign = roce.is_v1() || transport == Some(None) || qpn == Qpn::MULTICAST;
+        // The responder has no XRC, though a verbs program's recording has verdicts for it.
+        if (recorded_verdict.is_none() && is_foreign) || transport == Some(Some(Transport::Xrc)) {
             return Some(Err(Omission::OtherTransport));
         }
         let path = match roce.ip {

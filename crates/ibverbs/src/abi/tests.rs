@@ -47,6 +47,8 @@ fn further_facts() -> Vec<(String, usize)> {
         in_target("atomic.rkey", offset_of!(ibv_send_atomic, rkey)),
         in_target("ud.remote_qpn", offset_of!(ibv_send_ud, remote_qpn)),
         in_target("ud.remote_qkey", offset_of!(ibv_send_ud, remote_qkey)),
+        in_attr_ex("completion_timestamp_mask", TIMESTAMP_MASK_OFFSET),
+        in_attr_ex("hca_core_clock", CORE_CLOCK_OFFSET),
         in_attr_ex("device_cap_flags_ex", DEVICE_CAP_FLAGS_EX_OFFSET),
         in_attr_ex("odp_caps", ODP_CAPS_OFFSET),
         in_attr_ex("xrc_odp_caps", XRC_ODP_CAPS_OFFSET),

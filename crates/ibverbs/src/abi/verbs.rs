@@ -6,7 +6,7 @@ use std::ffi::c_void;
 use libc::{pthread_cond_t, pthread_mutex_t};
 
 use crate::object::Ref;
-use crate::verbs::{Ah, CompChannel, Context, Cq, Mr, Mw, Pd, Srq};
+use crate::verbs::{Ah, CompChannel, Context, Cq, Mr, Mw, Pd, Srq, Td, Xrcd};
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 #[repr(C, align(8))]
@@ -205,7 +205,7 @@ structures! {
         refcnt: i32,
     }
 
-    ibv_cq_init_attr_ex before "parent_domain" {
+    ibv_cq_init_attr_ex {
         cqe: u32,
         cq_context: *mut c_void,
         channel: Option<Ref<CompChannel>>,
@@ -213,6 +213,7 @@ structures! {
         wc_flags: u64,
         comp_mask: u32,
         flags: u32,
+        parent_domain: Option<Ref<Pd>>,
     }
 
     #[derive(Clone, Copy)]
@@ -254,12 +255,53 @@ structures! {
         attr: ibv_srq_attr,
     }
 
-    ibv_srq_init_attr_ex before "xrcd" {
+    ibv_srq_init_attr_ex before "tm_cap" {
         srq_context: *mut c_void,
         attr: ibv_srq_attr,
         comp_mask: u32,
         srq_type: u32,
         pd: Option<Ref<Pd>>,
+        xrcd: Option<Ref<Xrcd>>,
+        cq: Option<Ref<Cq>>,
+    }
+
+    ibv_xrcd {
+        context: Option<Ref<Context>>,
+    }
+
+    ibv_xrcd_init_attr {
+        comp_mask: u32,
+        fd: i32,
+        oflags: i32,
+    }
+
+    ibv_qp_open_attr {
+        comp_mask: u32,
+        qp_num: u32,
+        xrcd: Option<Ref<Xrcd>>,
+        qp_context: *mut c_void,
+        qp_type: u32,
+    }
+
+    ibv_ece {
+        vendor_id: u32,
+        options: u32,
+        comp_mask: u32,
+    }
+
+    ibv_values_ex {
+        comp_mask: u32,
+        raw_clock: libc::timespec,
+    }
+
+    ibv_td {
+        context: Option<Ref<Context>>,
+    }
+
+    ibv_parent_domain_init_attr before "alloc" {
+        pd: Option<Ref<Pd>>,
+        td: Option<Ref<Td>>,
+        comp_mask: u32,
     }
 
     ibv_qp {
@@ -308,7 +350,7 @@ structures! {
         sq_sig_all: i32,
         comp_mask: u32,
         pd: Option<Ref<Pd>>,
-        xrcd: usize,
+        xrcd: Option<Ref<Xrcd>>,
         create_flags: u32,
         max_tso_header: u16,
         rwq_ind_tbl: usize,
@@ -367,7 +409,7 @@ structures! {
         send_flags: u32,
         imm_data: u32,
         wr: ibv_send_target,
-        qp_type: u32,
+        remote_srqn as "qp_type.xrc.remote_srqn": u32,
         mw as "bind_mw.mw": Option<Ref<Mw>>,
         mw_rkey as "bind_mw.rkey": u32,
         bind_info as "bind_mw.bind_info": ibv_mw_bind_info,

@@ -92,6 +92,8 @@ pub unsafe extern "C" fn rdma_getaddrinfo(
         let or = |given, usual| if given == 0 { usual } else { given };
         let (qp_type, space) = if is_datagram(hints) {
             (IBV_QPT_UD, RDMA_PS_UDP)
+        } else if [IBV_QPT_XRC_SEND, IBV_QPT_XRC_RECV].contains(&hints.ai_qp_type) {
+            (hints.ai_qp_type, RDMA_PS_IB)
         } else {
             (IBV_QPT_RC, RDMA_PS_TCP)
         };

@@ -4,8 +4,8 @@ use std::ffi::c_int;
 
 use softroce::verbs::Mtu;
 use softroce_proto::connect::cm::{Offer, Route};
-use softroce_proto::wire::Qpn;
 use softroce_proto::wire::cm::{DATAGRAM_QKEY, RejectReason};
+use softroce_proto::wire::{Qpn, Transport};
 
 use super::Id;
 use super::id::{Phase, State};
@@ -36,6 +36,7 @@ impl Id {
         };
         let usual = Offer {
             srq: qp.is_some_and(|qp| qp.c.qp_base.srq.is_some()),
+            ece: state.ece,
             ..Offer::new(qpn, state.receive_psn)
         };
         let Some(given) = param.filter(|_| !self.is_datagram()) else {
@@ -82,6 +83,11 @@ pub unsafe extern "C" fn rdma_connect(id: Ref<Id>, param: Option<&rdma_conn_para
             );
             let route = Route {
                 source,
+                space: id.space(),
+                transport: match id.c.qp_type.get() {
+                    IBV_QPT_XRC_SEND => Transport::Xrc,
+                    _ => Transport::Rc,
+                },
                 traffic_class: state.traffic_class,
                 retry_count: param
                     .map_or(MOST_RETRIES, |param| param.retry_count.min(MOST_RETRIES)),
@@ -139,22 +145,47 @@ pub unsafe extern "C" fn rdma_accept(id: &Id, param: Option<&rdma_conn_param>) -
     })
 }
 
+pub unsafe extern "C" fn rdma_set_local_ece(id: &Id, ece: &ibv_ece) -> c_int {
+    minus_one("rdma_set_local_ece", || match id.c.qp.get() {
+        None => ece.read().map(|ece| id.state().ece = ece),
+        Some(_) => invalid("the ID has a QP of its own"),
+    })
+}
+
+pub unsafe extern "C" fn rdma_get_remote_ece(id: &Id, out: &mut ibv_ece) -> c_int {
+    let ece = id.state().agreed.map(|it| it.peer_ece).unwrap_or_default();
+    (out.vendor_id, out.options, out.comp_mask) = (ece.vendor, ece.options, 0);
+    0
+}
+
 pub unsafe extern "C" fn rdma_reject(id: &Id, private: *const u8, len: u8) -> c_int {
+    // SAFETY: the program's bytes last for the call.
+    reject(id, RejectReason::APPLICATION, unsafe {
+        slice(private, len.into())
+    })
+}
+
+pub unsafe extern "C" fn rdma_reject_ece(id: &Id, private: *const u8, len: u8) -> c_int {
+    // SAFETY: the program's bytes last for the call.
+    reject(id, RejectReason::VENDOR_OPTION, unsafe {
+        slice(private, len.into())
+    })
+}
+
+fn reject(id: &Id, reason: RejectReason, private: &[u8]) -> c_int {
     minus_one("rdma_reject", || {
         id.adapter()?.with(|driver| {
             let mut state = id.state_in(
                 &[Phase::Requested, Phase::Responded],
                 "a request or a response",
             )?;
-            // SAFETY: the program's bytes last for the call.
-            let (private, now) = (unsafe { slice(private, len.into()) }, driver.now());
+            let now = driver.now();
             let exchange = given(state.exchange, "the request")?;
-            driver.endpoint.management.manager.reject(
-                now,
-                exchange,
-                RejectReason::APPLICATION,
-                private,
-            )?;
+            driver
+                .endpoint
+                .management
+                .manager
+                .reject(now, exchange, reason, private)?;
             state.phase = Phase::Failed;
             Ok(())
         })

@@ -9,7 +9,7 @@ use super::qp::{rdma_destroy_qp, rdma_destroy_srq};
 use super::{Id, socket_address};
 use crate::abi::*;
 use crate::adapter::Adapter;
-use crate::failure::{Result, given, invalid, minus_one};
+use crate::failure::{Result, given, invalid, minus_one, unsupported};
 use crate::object::Ref;
 use crate::verbs::Pd;
 
@@ -20,6 +20,15 @@ fn set_up(
     mut wanted: Option<&mut ibv_qp_init_attr>,
 ) -> Result<()> {
     let source = socket_address::read(info.ai_src_addr)?;
+    match info.ai_qp_type {
+        IBV_QPT_XRC_SEND | IBV_QPT_XRC_RECV if !id.is_datagram() => {
+            id.c.qp_type.set(info.ai_qp_type)
+        }
+        IBV_QPT_UD if info.ai_port_space == RDMA_PS_IB => {
+            return unsupported("UD in the port space RDMA_PS_IB");
+        }
+        _ => {}
+    }
     wanted
         .iter_mut()
         .for_each(|wanted| wanted.qp_type = info.ai_qp_type);
@@ -34,7 +43,7 @@ fn set_up(
         given(socket_address::read(info.ai_dst_addr)?, "ai_dst_addr")?,
     )?;
     Id::resolve_route(id)?;
-    wanted.map_or(Ok(()), |wanted| Id::create_qp(id, pd, wanted, None))
+    wanted.map_or(Ok(()), |wanted| Id::create_qp(id, pd, wanted, (None, None)))
 }
 
 pub unsafe extern "C" fn rdma_create_ep(
@@ -90,7 +99,7 @@ pub unsafe extern "C-unwind" fn rdma_get_request(
         id.c.event.set(Some(event));
         let template = listener.state().template;
         let made = template.map_or(Ok(()), |mut wanted| {
-            Id::create_qp(id, listener.c.pd.get(), &mut wanted, None)
+            Id::create_qp(id, listener.c.pd.get(), &mut wanted, (None, None))
         });
         // SAFETY: the program has not seen the ID.
         made.inspect_err(|_| unsafe { Id::destroy(id) })?;

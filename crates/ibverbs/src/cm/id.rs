@@ -11,7 +11,7 @@ use softroce::verbs::raw::Driver;
 use softroce_io::link::Claim;
 use softroce_proto::connect::cm::Listen;
 use softroce_proto::sync::{Mutex, MutexGuard};
-use softroce_proto::wire::cm::{CommId, PortSpace, QpAttributes, ServiceId};
+use softroce_proto::wire::cm::{CommId, Ece, PortSpace, QpAttributes, ServiceId};
 use softroce_proto::wire::{Psn, Qpn};
 
 use super::channel::EventChannel;
@@ -56,6 +56,8 @@ pub struct State {
     pub receive_psn: Psn,
     /// As far as the exchange has come.
     pub agreed: Option<QpAttributes>,
+    /// What the program has set for a QP of its own.
+    pub ece: Ece,
     pub traffic_class: u8,
     pub ack_timeout: Option<u8>,
     pub is_one_family: bool,
@@ -94,11 +96,9 @@ impl Id {
         space: u32,
     ) -> Result<Ref<Id>> {
         let qp_type = match space {
-            RDMA_PS_TCP => IBV_QPT_RC,
+            RDMA_PS_TCP | RDMA_PS_IB => IBV_QPT_RC,
             RDMA_PS_UDP => IBV_QPT_UD,
-            RDMA_PS_IB | RDMA_PS_IPOIB => {
-                return unsupported("port space but RDMA_PS_TCP and RDMA_PS_UDP");
-            }
+            RDMA_PS_IPOIB => return unsupported("port space RDMA_PS_IPOIB"),
             _ => return invalid(format!("there is no port space {space:#x}")),
         };
         let c = rdma_cm_id {
@@ -162,15 +162,16 @@ impl Id {
         self.c.ps == RDMA_PS_UDP
     }
 
+    pub fn space(&self) -> PortSpace {
+        match self.c.ps {
+            RDMA_PS_UDP => PortSpace::Udp,
+            RDMA_PS_IB => PortSpace::Ib,
+            _ => PortSpace::Tcp,
+        }
+    }
+
     pub fn service(&self, port: u16) -> ServiceId {
-        ServiceId::new(
-            if self.is_datagram() {
-                PortSpace::Udp
-            } else {
-                PortSpace::Tcp
-            },
-            port,
-        )
+        ServiceId::new(self.space(), port)
     }
 
     /// Shows the program its addresses, and the device once it has one of the device's.

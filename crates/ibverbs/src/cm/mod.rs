@@ -19,7 +19,7 @@ pub use id::Id;
 pub use notices::{close_all, end_resolving, hear};
 
 use crate::object::Ref;
-use crate::verbs::Pd;
+use crate::verbs::{Pd, Xrcd};
 
 #[derive(Default)]
 pub struct Registry {
@@ -28,4 +28,5 @@ pub struct Registry {
     resolving: Vec<Ref<Id>>,
     /// The default domain, in the context that all IDs have.
     domain: Option<Ref<Pd>>,
+    xrc_domain: Option<Ref<Xrcd>>,
 }

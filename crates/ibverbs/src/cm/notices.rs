@@ -6,6 +6,7 @@ use softroce::verbs::raw::Driver;
 use softroce_proto::connect::cm;
 use softroce_proto::connect::cm::{Ending, Request};
 use softroce_proto::transport::Address;
+use softroce_proto::wire::Transport;
 use softroce_proto::wire::cm::{CommId, QpAttributes, RejectReason};
 
 use super::Id;
@@ -13,7 +14,7 @@ use super::channel::Event;
 use super::id::Phase;
 use crate::abi::*;
 use crate::adapter::Adapter;
-use crate::failure::{Failure, Result, explain, given, hold, quietly};
+use crate::failure::{Failure, Result, explain, given, hold, invalid, quietly};
 use crate::object::Ref;
 use crate::verbs::address::attributes_of;
 
@@ -183,6 +184,10 @@ fn admit(
         );
         return crate::failure::refuse(libc::ECONNREFUSED, why);
     }
+    let is_xrc = agreed.is_some_and(|agreed| agreed.transport == Transport::Xrc);
+    if is_xrc != (listener.c.qp_type.get() == IBV_QPT_XRC_RECV) {
+        return invalid("of the request and the listener, only one is for XRC");
+    }
     if adapter.gids().index_of(local).is_none() {
         adapter.note_addresses(driver.current_addresses());
     }
@@ -193,6 +198,7 @@ fn admit(
         std::ptr::null_mut(),
         listener.c.ps,
     )?;
+    id.c.qp_type.set(listener.c.qp_type.get());
     let mut state = id.state();
     (state.phase, state.exchange, state.agreed, state.began) =
         (Phase::Requested, Some(request.id), agreed, driver.now());

@@ -20,7 +20,7 @@ use crate::verbs::cq::ibv_destroy_cq;
 use crate::verbs::events::{ibv_create_comp_channel, ibv_destroy_comp_channel};
 use crate::verbs::qp::ibv_destroy_qp;
 use crate::verbs::srq::ibv_destroy_srq;
-use crate::verbs::{CompChannel, Cq, Pd, Qp, Srq};
+use crate::verbs::{CompChannel, Cq, Pd, Qp, Srq, Xrcd, xrc};
 
 impl Id {
     /// What takes a queue pair to the state `to`, and the mask of it.
@@ -112,13 +112,8 @@ impl Id {
     /// Under the device's lock. Programs destroy it with `ibv_destroy_qp` too, which leaves the field.
     pub fn live_qp(&self) -> Option<Ref<Qp>> {
         let (qp, qpn) = self.c.qp.get().zip(self.qpn.get())?;
-        self.adapter()
-            .ok()?
-            .registry()
-            .qps
-            .get(&qpn)
-            .copied()
-            .filter(|known| *known == qp)
+        let registry = self.adapter().ok()?.registry();
+        (registry.qps.get(&qpn) == Some(&qp) || registry.xrc.has_handle(qpn, qp)).then_some(qp)
     }
 
     fn domain_for(&self, pd: Option<Ref<Pd>>) -> Result<Ref<Pd>> {
@@ -129,6 +124,16 @@ impl Id {
                 "the ID has no device yet; this call follows rdma_resolve_addr or a request",
             ),
         }
+    }
+
+    /// The one that the program gave, or else one that all IDs share and that is never closed.
+    fn xrc_domain_for(&self, given: Option<Ref<Xrcd>>) -> Result<Ref<Xrcd>> {
+        let adapter = self.adapter()?;
+        if let Some(xrcd) = given.or(adapter.registry().cm.xrc_domain) {
+            return Ok(xrcd);
+        }
+        let xrcd = Xrcd::open(self.domain.context, -1, libc::O_CREAT)?;
+        Ok(*adapter.registry().cm.xrc_domain.get_or_insert(xrcd))
     }
 
     /// Makes the queue that the program has left to us.
@@ -180,12 +185,15 @@ impl Id {
         id: Ref<Id>,
         pd: Option<Ref<Pd>>,
         wanted: &mut ibv_qp_init_attr,
-        operations: Option<u64>,
+        (operations, xrcd): (Option<u64>, Option<Ref<Xrcd>>),
     ) -> Result<()> {
         let (c, pd, adapter) = (&id.c, id.domain_for(pd)?, id.adapter()?);
         if c.qp.get().is_some() {
             return invalid("the ID has a QP already");
-        } else if wanted.qp_type != c.qp_type.get() {
+        }
+        // libfabric puts XRC QPs on IDs of RC.
+        let is_xrc = [IBV_QPT_XRC_SEND, IBV_QPT_XRC_RECV].contains(&wanted.qp_type);
+        if wanted.qp_type != c.qp_type.get() && (!is_xrc || id.is_datagram()) {
             return invalid(format!(
                 "qp_type is {}, and the ID's port space needs {}",
                 wanted.qp_type,
@@ -193,16 +201,18 @@ impl Id {
             ));
         }
         let mut attempt = || {
+            if wanted.qp_type == IBV_QPT_XRC_RECV {
+                return xrc::create_target(id.xrc_domain_for(xrcd)?, wanted.qp_context);
+            }
             let (sends, receives) = (wanted.cap.max_send_wr, wanted.cap.max_recv_wr);
             wanted.send_cq = Some(
                 wanted
                     .send_cq
                     .map_or_else(|| Id::own_cq(id, &c.send_cq, &c.send_cq_channel, sends), Ok)?,
             );
-            wanted.recv_cq = Some(wanted.recv_cq.map_or_else(
-                || Id::own_cq(id, &c.recv_cq, &c.recv_cq_channel, receives),
-                Ok,
-            )?);
+            if wanted.recv_cq.is_none() && !is_xrc {
+                wanted.recv_cq = Some(Id::own_cq(id, &c.recv_cq, &c.recv_cq_channel, receives)?);
+            }
             wanted.srq = wanted.srq.or(c.srq.get());
             Qp::create(pd, wanted, operations)
         };
@@ -226,13 +236,15 @@ pub unsafe extern "C" fn rdma_create_qp(
     pd: Option<Ref<Pd>>,
     wanted: &mut ibv_qp_init_attr,
 ) -> c_int {
-    minus_one("rdma_create_qp", || Id::create_qp(id, pd, wanted, None))
+    minus_one("rdma_create_qp", || {
+        Id::create_qp(id, pd, wanted, (None, None))
+    })
 }
 
 pub unsafe extern "C" fn rdma_create_qp_ex(id: Ref<Id>, wanted: &mut ibv_qp_init_attr_ex) -> c_int {
     minus_one("rdma_create_qp_ex", || {
-        let operations = wanted.operations()?;
-        Id::create_qp(id, wanted.domain(), wanted.base(), operations)
+        let more = (wanted.operations()?, wanted.xrc_domain());
+        Id::create_qp(id, wanted.domain(), wanted.base(), more)
     })
 }
 
@@ -270,45 +282,58 @@ pub unsafe extern "C" fn rdma_init_qp_attr(
     })
 }
 
-fn adopt_srq(
-    id: &Id,
-    pd: Option<Ref<Pd>>,
-    create: impl FnOnce(Ref<Pd>) -> Result<Ref<Srq>>,
-) -> Result<()> {
-    if id.c.srq.get().is_some() {
+/// Fills in what the program has left to us.
+fn create_srq(id: Ref<Id>, wanted: &mut ibv_srq_init_attr_ex) -> Result<()> {
+    let (c, mask) = (&id.c, wanted.comp_mask);
+    let has = |flag| mask & flag != 0;
+    if c.srq.get().is_some() {
         return invalid("the ID has an SRQ already");
     }
-    let pd = id.domain_for(pd)?;
-    id.c.srq.set(Some(create(pd)?));
-    id.c.pd.set(Some(pd));
+    let pd = id.domain_for(wanted.pd.filter(|_| has(IBV_SRQ_INIT_ATTR_PD)))?;
+    (wanted.pd, wanted.comp_mask) = (Some(pd), mask | IBV_SRQ_INIT_ATTR_PD);
+    if has(IBV_SRQ_INIT_ATTR_TYPE) && wanted.srq_type == IBV_SRQT_XRC {
+        wanted.xrcd = Some(id.xrc_domain_for(wanted.xrcd.filter(|_| has(IBV_SRQ_INIT_ATTR_XRCD)))?);
+        if !has(IBV_SRQ_INIT_ATTR_CQ) || wanted.cq.is_none() {
+            wanted.cq = Some(Id::own_cq(
+                id,
+                &c.recv_cq,
+                &c.recv_cq_channel,
+                wanted.attr.max_wr,
+            )?);
+        }
+        wanted.comp_mask |= IBV_SRQ_INIT_ATTR_XRCD | IBV_SRQ_INIT_ATTR_CQ;
+    }
+    c.srq.set(Some(Srq::create_extended(wanted)?));
+    c.pd.set(Some(pd));
     Ok(())
 }
 
 pub unsafe extern "C" fn rdma_create_srq(
-    id: &Id,
+    id: Ref<Id>,
     pd: Option<Ref<Pd>>,
     wanted: &mut ibv_srq_init_attr,
 ) -> c_int {
+    let mut extended = ibv_srq_init_attr_ex {
+        srq_context: wanted.srq_context,
+        attr: wanted.attr,
+        comp_mask: IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD,
+        srq_type: match id.c.qp_type.get() {
+            IBV_QPT_XRC_RECV => IBV_SRQT_XRC,
+            _ => IBV_SRQT_BASIC,
+        },
+        pd,
+        ..Default::default()
+    };
     minus_one("rdma_create_srq", || {
-        adopt_srq(id, pd, |pd| {
-            Srq::create(pd, wanted.srq_context, &mut wanted.attr)
-        })
+        create_srq(id, &mut extended).map(|()| wanted.attr = extended.attr)
     })
 }
 
-pub unsafe extern "C" fn rdma_create_srq_ex(id: &Id, wanted: &mut ibv_srq_init_attr_ex) -> c_int {
-    minus_one("rdma_create_srq_ex", || {
-        adopt_srq(
-            id,
-            wanted
-                .pd
-                .filter(|_| wanted.comp_mask & IBV_SRQ_INIT_ATTR_PD != 0),
-            |pd| {
-                (wanted.pd, wanted.comp_mask) = (Some(pd), wanted.comp_mask | IBV_SRQ_INIT_ATTR_PD);
-                Srq::create_extended(wanted)
-            },
-        )
-    })
+pub unsafe extern "C" fn rdma_create_srq_ex(
+    id: Ref<Id>,
+    wanted: &mut ibv_srq_init_attr_ex,
+) -> c_int {
+    minus_one("rdma_create_srq_ex", || create_srq(id, wanted))
 }
 
 pub unsafe extern "C" fn rdma_destroy_srq(id: &Id) {

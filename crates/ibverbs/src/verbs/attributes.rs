@@ -8,7 +8,7 @@ use softroce::verbs::{Access, Mtu, QpState};
 use softroce_proto::transport::{Address, QpChange};
 use softroce_proto::wire::{Psn, Qpn, RnrTimer};
 
-use super::{Qp, address, limits};
+use super::{Qp, address, limits, xrc};
 use crate::abi::*;
 use crate::failure::{Result, at_most, invalid, status, unsupported};
 
@@ -115,14 +115,18 @@ impl Qp {
         if change.state == Some(QpState::Reset) {
             driver.endpoint.engine.forget_completions(self.qpn);
         }
-        if address.is_some() {
+        self.note(&change, wanted);
+        Ok(())
+    }
+
+    fn note(&self, change: &QpChange, wanted: &ibv_qp_attr) {
+        if change.address.is_some() {
             *self.path.lock() = wanted.ah_attr;
         }
         change
             .state
             .into_iter()
             .for_each(|state| self.c.qp_base.state.set(state as u32));
-        Ok(())
     }
 }
 
@@ -132,7 +136,14 @@ pub unsafe extern "C" fn ibv_modify_qp(qp: &Qp, wanted: &ibv_qp_attr, mask: u32)
         let address = (mask & IBV_QP_AV != 0)
             .then(|| address::resolve(adapter, &wanted.ah_attr))
             .transpose()?;
-        adapter.with(|driver| qp.modify(driver, wanted, mask, address))
+        if !xrc::is_foreign(qp) {
+            return adapter.with(|driver| qp.modify(driver, wanted, mask, address));
+        }
+        let change = QpChange {
+            address,
+            ..change_of(wanted, mask)?
+        };
+        xrc::call_owner(qp, Some(change)).map(|_| qp.note(&change, wanted))
     })
 }
 
@@ -143,11 +154,17 @@ pub unsafe extern "C" fn ibv_query_qp(
     made_with: &mut MaybeUninit<ibv_qp_init_attr>,
 ) -> c_int {
     status("ibv_query_qp", || {
-        let status = qp
-            .context
-            .adapter()?
-            .with(|driver| driver.qp_status(qp.qpn));
+        let adapter = qp.context.adapter()?;
+        let status = match xrc::is_foreign(qp) {
+            true => xrc::call_owner(qp, None)?,
+            false => adapter.with(|driver| driver.qp_status(qp.qpn)),
+        };
         let (attributes, base) = (status.attributes, &qp.c.qp_base);
+        // Another handle may have set its path.
+        if base.qp_type == IBV_QPT_XRC_RECV {
+            *qp.path.lock() =
+                address::attributes_of(adapter.gids(), attributes.address).unwrap_or_default();
+        }
         base.state.set(status.state as u32);
         out.write(ibv_qp_attr {
             qp_state: status.state as u32,

@@ -79,6 +79,7 @@ pub fn operations() -> ibv_qp_ex {
         wr_send_imm: send_with_immediate,
         wr_send_inv: send_with_invalidate,
         wr_set_ud_addr: set_destination,
+        wr_set_xrc_srqn: set_srq_number,
         wr_set_inline_data: set_bytes,
         wr_set_inline_data_list: set_byte_list,
         wr_set_sge: set_segment,
@@ -212,6 +213,12 @@ unsafe extern "C" fn set_destination(
             remote_qkey,
         };
         Ok(())
+    });
+}
+
+unsafe extern "C" fn set_srq_number(qp: &Qp, number: u32) {
+    edit(qp, |batch| {
+        batch.latest().map(|(wr, _)| wr.remote_srqn = number)
     });
 }
 

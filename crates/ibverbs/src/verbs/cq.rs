@@ -10,7 +10,7 @@ use softroce_proto::transport::{Completion, CqId, Notify};
 
 use super::{CompChannel, Context, depths, limits};
 use crate::abi::*;
-use crate::failure::{Result, at_most, call, explain, invalid, object, status, unsupported};
+use crate::failure::{Result, at_most, call, explain, given, invalid, object, status, unsupported};
 use crate::object::{Ref, SpinLock, Users};
 use crate::queue::Unacknowledged;
 
@@ -24,7 +24,9 @@ pub struct Cq {
     /// Held from the start of an extended poll to its end, and guards `current`.
     polling: SpinLock,
     current: Cell<ibv_wc>,
+    timestamp: Cell<u64>,
     _of_channel: Option<Users>,
+    of_parent_domain: Cell<Option<Users>>,
 }
 
 fn checked_size(entries: u32) -> Result<usize> {
@@ -57,6 +59,8 @@ impl Cq {
             read_wc_flags: read_wc_flags,
             read_slid: read_slid,
             read_sl: read_sl,
+            read_completion_ts: read_timestamp,
+            read_completion_wallclock_ns: read_timestamp,
             read_dlid_path_bits: read_dlid_path_bits,
         });
         let cq = Ref::new(Cq {
@@ -74,6 +78,8 @@ impl Cq {
             events: Unacknowledged::default(),
             polling: SpinLock::new(),
             current: Cell::default(),
+            timestamp: Cell::default(),
+            of_parent_domain: Cell::default(),
             _of_channel: channel.map(|channel| channel.users.clone()),
         });
         adapter.registry().cqs.insert(cq.id, cq);
@@ -87,7 +93,7 @@ impl Cq {
     }
 
     /// Gives at most `max` completions to `take`, with their places, and returns how many.
-    fn poll(&self, max: usize, mut take: impl FnMut(usize, ibv_wc)) -> Result<usize> {
+    fn poll(&self, max: usize, mut take: impl FnMut(usize, &Completion)) -> Result<usize> {
         let drain = |driver: &mut Driver| {
             let mut count = 0;
             while count < max
@@ -97,7 +103,7 @@ impl Cq {
                 if completion.status != Status::Flushed {
                     driver.why_failed(&completion).into_iter().for_each(explain);
                 }
-                take(count, work_completion(&completion));
+                take(count, &completion);
                 count += 1;
             }
             count
@@ -166,23 +172,55 @@ pub unsafe extern "C" fn create_cq_ex(
 ) -> Option<Ref<Cq>> {
     object("ibv_create_cq_ex", || {
         let has_flags = wanted.comp_mask & IBV_CQ_INIT_ATTR_MASK_FLAGS != 0;
-        if wanted.wc_flags & !u64::from(IBV_WC_STANDARD_FLAGS) != 0 {
+        let timestamps = u64::from(
+            IBV_WC_EX_WITH_COMPLETION_TIMESTAMP | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK,
+        );
+        if wanted.wc_flags & !(u64::from(IBV_WC_STANDARD_FLAGS) | timestamps) != 0 {
             return unsupported(format!(
-                "completion fields beyond the standard ones, and wc_flags is {:#x}",
+                "completion fields beyond the standard ones and timestamps, and wc_flags is {:#x}",
                 wanted.wc_flags
             ));
-        } else if wanted.comp_mask & !IBV_CQ_INIT_ATTR_MASK_FLAGS != 0 {
-            return unsupported("parent domains");
+        } else if wanted.comp_mask & !(IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD) != 0
+        {
+            return invalid(format!(
+                "comp_mask {:#x} holds an unknown flag",
+                wanted.comp_mask
+            ));
         } else if has_flags && wanted.flags & !IBV_CREATE_CQ_ATTR_SINGLE_THREADED != 0 {
             return unsupported("CQs that ignore an overrun");
         }
-        Cq::create(
+        let has_parent = wanted.comp_mask & IBV_CQ_INIT_ATTR_MASK_PD != 0;
+        let parent = has_parent
+            .then(|| given(wanted.parent_domain, "parent_domain"))
+            .transpose()?;
+        let cq = Cq::create(
             context,
             wanted.cqe,
             wanted.cq_context,
             wanted.channel,
             wanted.comp_vector,
-        )
+        )?;
+        cq.of_parent_domain
+            .set(parent.map(|parent| parent.users.clone()));
+        if wanted.wc_flags & timestamps != 0 {
+            context.adapter.with(|driver| driver.stamp_cq(cq.id));
+        }
+        Ok(cq)
+    })
+}
+
+/// The clock of timestamps. As on mlx5, all its ticks are in `tv_nsec`.
+pub unsafe extern "C" fn query_rt_values(context: &Context, values: &mut ibv_values_ex) -> c_int {
+    status("ibv_query_rt_values_ex", || {
+        if values.comp_mask & !IBV_VALUES_MASK_RAW_CLOCK != 0 {
+            return invalid(format!(
+                "comp_mask {:#x} holds an unknown flag",
+                values.comp_mask
+            ));
+        }
+        let clock = context.adapter()?.with(|driver| driver.clock());
+        (values.raw_clock.tv_sec, values.raw_clock.tv_nsec) = (0, clock as _);
+        Ok(())
     })
 }
 
@@ -233,7 +271,9 @@ pub unsafe extern "C" fn req_notify_cq(cq: &Cq, solicited_only: c_int) -> c_int 
 
 pub unsafe extern "C" fn poll_cq(cq: &Cq, room: c_int, out: *mut ibv_wc) -> c_int {
     // SAFETY: it has `room` entries.
-    let store = |index, wc| unsafe { out.add(index).write(wc) };
+    let store = |index, completion: &Completion| unsafe {
+        out.add(index).write(work_completion(completion))
+    };
     call("ibv_poll_cq", || cq.poll(room.max(0) as usize, store))
         .map_or_else(|errno| -errno, |count| count as c_int)
 }
@@ -249,7 +289,9 @@ unsafe extern "C" fn start_poll(cq: &Cq, _attributes: *const c_void) -> c_int {
 }
 
 unsafe extern "C" fn next_poll(cq: &Cq) -> c_int {
-    let store = |_, wc: ibv_wc| {
+    let store = |_, completion: &Completion| {
+        let wc = work_completion(completion);
+        cq.timestamp.set(completion.timestamp);
         cq.c.wr_id.set(wc.wr_id);
         cq.c.status.set(wc.status);
         cq.current.set(wc);
@@ -262,6 +304,11 @@ unsafe extern "C" fn next_poll(cq: &Cq) -> c_int {
 
 unsafe extern "C" fn end_poll(cq: &Cq) {
     cq.polling.unlock();
+}
+
+/// The device's clock is the wall clock, in nanoseconds.
+unsafe extern "C" fn read_timestamp(cq: &Cq) -> u64 {
+    cq.timestamp.get()
 }
 
 macro_rules! readers {

@@ -28,6 +28,10 @@ pub fn of_send_queue(cap: &ibv_qp_cap, transport: Transport, operations: Option<
             32
         }
         _ => 16,
+    } + if transport == Transport::Xrc {
+        SEGMENT
+    } else {
+        0
     };
     let inline = match cap.max_inline_data {
         0 => 0,

@@ -12,7 +12,7 @@ use softroce::launch::Launch;
 use softroce_io::link::{Interface, LinkState};
 
 use super::events::AsyncEvent;
-use super::{cq, memory, post, qp, query, srq};
+use super::{cq, domains, memory, post, qp, query, srq, xrc};
 use crate::abi::*;
 use crate::adapter::{Adapter, launch};
 use crate::failure::{Result, call, minus_one, object, quietly, refuse};
@@ -63,6 +63,14 @@ impl Context {
             create_cq_ex: cq::create_cq_ex,
             create_qp_ex: qp::create_qp_ex,
             create_srq_ex: srq::create_srq_ex,
+            get_srq_num: srq::get_srq_num,
+            open_xrcd: xrc::open_xrcd,
+            close_xrcd: xrc::close_xrcd,
+            open_qp: xrc::open_qp,
+            query_rt_values: cq::query_rt_values,
+            alloc_td: domains::alloc_td,
+            dealloc_td: domains::dealloc_td,
+            alloc_parent_domain: domains::alloc_parent_domain,
         });
         let c = ibv_context {
             device: &DEVICE.0,
@@ -170,6 +178,7 @@ pub unsafe extern "C" fn ibv_close_device(context: Ref<Context>) -> c_int {
         let Ok(adapter) = context.adapter() else {
             return Ok(());
         };
+        adapter.with(|driver| xrc::close_all_of(context, driver));
         let mut registry = adapter.registry();
         registry.contexts.retain(|other| *other != context);
         registry.cqs.retain(|_, cq| cq.context != context);

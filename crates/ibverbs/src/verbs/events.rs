@@ -113,7 +113,7 @@ impl AsyncEvent {
 }
 
 impl Context {
-    fn raise(&self, element: usize, event_type: u32) {
+    pub(super) fn raise(&self, element: usize, event_type: u32) {
         /// A program need not read them, and those of the port belong to nothing that it destroys.
         const MOST: usize = 1 << 18;
         self.events.change(|events| {
@@ -182,6 +182,7 @@ pub fn raise(registry: &Registry, event: Event) {
     if let Some(qp) = registry.qps.get(&qpn) {
         qp.context.raise(qp.address(), event_type);
     }
+    registry.xrc.raise(qpn, event_type);
 }
 
 pub fn raise_for_port(registry: &Registry, is_up: bool) {

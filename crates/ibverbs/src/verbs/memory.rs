@@ -21,6 +21,8 @@ pub struct Pd {
     pub context: Ref<Context>,
     pub id: DomainId,
     pub users: Users,
+    /// Of a parent domain: its protection domain and its thread domain.
+    _of_parts: [Option<Users>; 2],
 }
 
 impl Pd {
@@ -35,7 +37,18 @@ impl Pd {
             context,
             id: DomainId(handle),
             users: Users::default(),
+            _of_parts: [None, None],
         }))
+    }
+
+    /// Another handle, which reaches the same regions.
+    pub fn parent_domain(&self, of_parts: [Option<Users>; 2]) -> Ref<Pd> {
+        Ref::new(Pd {
+            c: ibv_pd { ..self.c },
+            users: Users::default(),
+            _of_parts: of_parts,
+            ..*self
+        })
     }
 }
 

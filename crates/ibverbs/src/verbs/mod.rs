@@ -7,6 +7,8 @@ mod builder;
 pub mod cq;
 mod depths;
 pub mod device;
+pub mod domains;
+pub mod ece;
 pub mod events;
 mod foreign;
 pub mod memory;
@@ -15,14 +17,17 @@ mod post;
 pub mod qp;
 pub mod query;
 pub mod srq;
+pub mod xrc;
 
 pub use address::{Ah, Gids};
 pub use cq::Cq;
 pub use device::Context;
+pub use domains::Td;
 pub use events::{CompChannel, raise, raise_for_port};
 pub use memory::{Mr, Mw, Pd};
 pub use qp::Qp;
 pub use srq::Srq;
+pub use xrc::Xrcd;
 
 /// What `ibv_query_device` promises.
 pub mod limits {

@@ -9,9 +9,9 @@ use softroce::verbs::Access;
 use softroce_proto::transport::{
     Action, Bind, Data, Destination, ReceiveRequest, Remote, Segment, Segments, SendRequest, Spares,
 };
-use softroce_proto::wire::Qpn;
+use softroce_proto::wire::{Qpn, SrqNumber};
 
-use super::{Mw, Qp, Srq};
+use super::{Mw, Qp, Srq, limits};
 use crate::abi::*;
 use crate::failure::{Result, at_most, given, invalid, status, unsupported};
 use crate::object::{Ref, slice};
@@ -152,6 +152,10 @@ impl Qp {
             signaled: self.signals_all || has(IBV_SEND_SIGNALED),
             fence: has(IBV_SEND_FENCE),
             solicited: has(IBV_SEND_SOLICITED),
+            srq_number: match self.c.qp_base.qp_type {
+                IBV_QPT_XRC_SEND => SrqNumber::new(wr.remote_srqn),
+                _ => SrqNumber::default(),
+            },
             destination: destination.map(|destination| spares.destination(destination)),
         })
     }
@@ -206,11 +210,11 @@ pub unsafe extern "C" fn post_recv(
     first: Option<Ref<ibv_recv_wr>>,
     bad: *mut Ref<ibv_recv_wr>,
 ) -> c_int {
-    // With an SRQ the engine has the better reason.
-    let most =
-        qp.c.qp_base
-            .srq
-            .map_or(qp.cap.max_recv_sge, |srq| srq.segments);
+    // Without a receive queue the engine has the better reason.
+    let most = match qp.cap.max_recv_sge {
+        0 => limits::SEGMENTS,
+        most => most,
+    };
     status("ibv_post_recv", || {
         qp.context.adapter()?.with(|driver| {
             post_each(

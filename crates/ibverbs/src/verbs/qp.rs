@@ -12,8 +12,9 @@ use softroce_proto::wire::Qpn;
 
 use super::address::address_of;
 use super::builder::{self, Builder};
-use super::{Context, Pd, depths, limits};
+use super::{Context, Pd, Xrcd, depths, limits, xrc};
 use crate::abi::*;
+use crate::adapter::Adapter;
 use crate::failure::{Result, at_most, given, invalid, object, refuse, status, unsupported};
 use crate::object::{Ref, Users};
 use crate::queue::Unacknowledged;
@@ -30,29 +31,33 @@ pub struct Qp {
     groups: Mutex<Vec<IpAddr>>,
     pub(super) builder: Option<Builder>,
     pub events: Unacknowledged,
+    /// The protection domain, or for an XRC receive QP the XRC domain.
     _of_domain: Users,
 }
 
 fn transport_of(qp_type: u32) -> Result<Transport> {
-    const OTHER_TYPES: [u32; 4] = [8, 9, 10, 0xff];
+    const OTHER_TYPES: [u32; 2] = [8, 0xff];
     match qp_type {
         IBV_QPT_RC => Ok(Transport::Rc),
         IBV_QPT_UC => Ok(Transport::Uc),
         IBV_QPT_UD => Ok(Transport::Ud),
-        _ if OTHER_TYPES.contains(&qp_type) => unsupported("raw packet, XRC or vendor QPs"),
-        _ => invalid(format!("qp_type is {qp_type}, and RC is 2, UC 3 and UD 4")),
+        IBV_QPT_XRC_SEND | IBV_QPT_XRC_RECV => Ok(Transport::Xrc),
+        _ if OTHER_TYPES.contains(&qp_type) => unsupported("raw packet or vendor QPs"),
+        _ => invalid(format!(
+            "qp_type is {qp_type}, and RC is 2, UC 3, UD 4, and XRC 9 and 10"
+        )),
     }
 }
 
 fn granted(
     wanted: ibv_qp_cap,
-    has_srq: bool,
+    has_receive_queue: bool,
     transport: Transport,
     operations: Option<u64>,
 ) -> Result<ibv_qp_cap> {
     /// Programs count on a little, as NICs give it unasked.
     const LEAST_INLINE: u32 = 64;
-    let own = |value| if has_srq { 0 } else { value };
+    let own = |value| if has_receive_queue { value } else { 0 };
     let checked = ibv_qp_cap {
         max_send_wr: at_most("cap.max_send_wr", wanted.max_send_wr, limits::WORK_REQUESTS)?,
         max_recv_wr: at_most(
@@ -94,14 +99,21 @@ impl ibv_qp_init_attr_ex {
             .filter(|_| self.comp_mask & IBV_QP_INIT_ATTR_PD != 0)
     }
 
+    pub fn xrc_domain(&self) -> Option<Ref<Xrcd>> {
+        self.xrcd
+            .filter(|_| self.comp_mask & IBV_QP_INIT_ATTR_XRCD != 0)
+    }
+
     /// The operations that it wants to post the newer way.
     pub fn operations(&self) -> Result<Option<u64>> {
-        let known =
-            IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+        let known = IBV_QP_INIT_ATTR_PD
+            | IBV_QP_INIT_ATTR_XRCD
+            | IBV_QP_INIT_ATTR_CREATE_FLAGS
+            | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
         transport_of(self.qp_type)?;
         if self.comp_mask & !known != 0 {
             return unsupported(format!(
-                "XRC, TSO or RSS, and comp_mask is {:#x}",
+                "TSO or RSS, and comp_mask is {:#x}",
                 self.comp_mask
             ));
         } else if self.comp_mask & IBV_QP_INIT_ATTR_CREATE_FLAGS != 0 && self.create_flags != 0 {
@@ -114,7 +126,43 @@ impl ibv_qp_init_attr_ex {
     }
 }
 
+pub(super) fn check_count(adapter: &Adapter) -> Result<()> {
+    let registry = adapter.registry();
+    match registry.qps.len() + registry.xrc.count_targets() < limits::QPS as usize {
+        true => Ok(()),
+        false => refuse(
+            libc::ENOMEM,
+            format!("a process can have at most {} QPs", limits::QPS),
+        ),
+    }
+}
+
 impl Qp {
+    /// One with no queues of its own.
+    pub(super) fn new(context: Ref<Context>, qpn: Qpn, base: ibv_qp, of_domain: &Users) -> Qp {
+        let qp_base = ibv_qp {
+            context: Some(context),
+            handle: context.adapter.next_handle(),
+            qp_num: qpn.value(),
+            ..base
+        };
+        Qp {
+            c: ibv_qp_ex {
+                qp_base,
+                ..builder::operations()
+            },
+            context,
+            qpn,
+            cap: ibv_qp_cap::default(),
+            signals_all: false,
+            path: Mutex::default(),
+            groups: Mutex::default(),
+            builder: None,
+            events: Unacknowledged::default(),
+            _of_domain: of_domain.clone(),
+        }
+    }
+
     pub fn create(
         pd: Ref<Pd>,
         wanted: &mut ibv_qp_init_attr,
@@ -125,26 +173,31 @@ impl Qp {
             pd.context,
             transport_of(wanted.qp_type)?,
         );
-        let (send_cq, receive_cq) = (
+        if wanted.qp_type == IBV_QPT_XRC_RECV {
+            return invalid("an XRC receive QP needs ibv_create_qp_ex, with an XRC domain");
+        }
+        // An XRC send QP ignores what is given for receiving.
+        let receives = transport != Transport::Xrc;
+        let (send_cq, receive_cq, srq) = (
             given(wanted.send_cq, "send_cq")?,
-            given(wanted.recv_cq, "recv_cq")?,
+            receives
+                .then(|| given(wanted.recv_cq, "recv_cq"))
+                .transpose()?,
+            wanted.srq.filter(|_| receives),
         );
-        if send_cq.context != context || receive_cq.context != context {
+        if send_cq.context != context || receive_cq.is_some_and(|cq| cq.context != context) {
             return invalid("the PD and the CQs belong to different contexts");
         }
-        if transport == Transport::Uc && wanted.srq.is_some() {
+        if transport == Transport::Uc && srq.is_some() {
             return invalid("a UC QP cannot have an SRQ");
+        } else if srq.is_some_and(|srq| srq.is_xrc()) {
+            return invalid("an XRC SRQ serves only the XRC receive QPs of its domain");
         }
-        let cap = granted(wanted.cap, wanted.srq.is_some(), transport, operations)?;
+        let cap = granted(wanted.cap, receives && srq.is_none(), transport, operations)?;
         let builder = operations
             .map(|operations| Builder::new(transport, operations))
             .transpose()?;
-        if adapter.registry().qps.len() >= limits::QPS as usize {
-            return refuse(
-                libc::ENOMEM,
-                format!("a process can have at most {} QPs", limits::QPS),
-            );
-        }
+        check_count(adapter)?;
         let own = ReceiveSource::Own {
             depth: cap.max_recv_wr as usize,
         };
@@ -152,37 +205,25 @@ impl Qp {
             transport,
             domain: pd.id,
             send_cq: Some(send_cq.id),
-            receive_cq: Some(receive_cq.id),
+            receive_cq: receive_cq.map(|cq| cq.id),
             send_depth: cap.max_send_wr as usize,
-            receives: wanted.srq.map_or(own, |srq| ReceiveSource::Shared(srq.id)),
+            receives: srq.map_or(own, |srq| ReceiveSource::Shared(srq.id)),
         };
         let qpn = adapter.with(|driver| driver.create_qp(None, config))?;
         let qp_base = ibv_qp {
-            context: Some(context),
             qp_context: Cell::new(wanted.qp_context),
             pd: Some(pd),
             send_cq: Some(send_cq),
-            recv_cq: Some(receive_cq),
-            srq: wanted.srq,
-            handle: adapter.next_handle(),
-            qp_num: qpn.value(),
+            recv_cq: receive_cq,
+            srq,
             qp_type: wanted.qp_type,
             ..Default::default()
         };
         let qp = Ref::new(Qp {
-            c: ibv_qp_ex {
-                qp_base,
-                ..builder::operations()
-            },
-            context,
-            qpn,
             cap,
             signals_all: wanted.sq_sig_all != 0,
-            path: Mutex::default(),
-            groups: Mutex::default(),
             builder,
-            events: Unacknowledged::default(),
-            _of_domain: pd.users.clone(),
+            ..Qp::new(context, qpn, qp_base, &pd.users)
         });
         adapter.registry().qps.insert(qpn, qp);
         wanted.cap = cap;
@@ -217,6 +258,9 @@ impl Qp {
             );
         }
         adapter.with(|driver| {
+            if qp.c.qp_base.qp_type == IBV_QPT_XRC_RECV {
+                return xrc::close(qp, driver);
+            }
             adapter.registry().qps.remove(&qp.qpn);
             driver.endpoint.engine.forget_completions(qp.qpn);
             driver.destroy_qp(qp.qpn);
@@ -241,6 +285,9 @@ pub unsafe extern "C" fn create_qp_ex(
 ) -> Option<Ref<Qp>> {
     object("ibv_create_qp_ex", || {
         let operations = wanted.operations()?;
+        if wanted.qp_type == IBV_QPT_XRC_RECV {
+            return xrc::create_target(given(wanted.xrc_domain(), "xrcd")?, wanted.qp_context);
+        }
         Qp::create(given(wanted.domain(), "pd")?, wanted.base(), operations)
     })
 }

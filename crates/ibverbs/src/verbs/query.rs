@@ -14,7 +14,7 @@ use crate::failure::{Result, at_most, call, invalid, minus_one, quietly, status}
 use crate::object::text;
 
 /// No vendor has this OUI. Programs take 0 for a broken device.
-const VENDOR: u32 = 0x00ff_ffff;
+pub const VENDOR: u32 = 0x00ff_ffff;
 const PKEY: u16 = 0xffff;
 /// The private call numbers the types as sysfs does.
 const SYSFS_ROCE_V2: u32 = 1;
@@ -57,6 +57,7 @@ fn device_attributes(context: &Context) -> Result<ibv_device_attr> {
             | IBV_DEVICE_SYS_IMAGE_GUID
             | IBV_DEVICE_RC_RNR_NAK_GEN
             | IBV_DEVICE_SRQ_RESIZE
+            | IBV_DEVICE_XRC
             | IBV_DEVICE_MEM_WINDOW
             | IBV_DEVICE_MEM_MGT_EXTENSIONS
             | IBV_DEVICE_MEM_WINDOW_TYPE_2B,
@@ -113,6 +114,11 @@ pub unsafe extern "C" fn query_device_ex(
                 out.add(DEVICE_CAP_FLAGS_EX_OFFSET)
                     .cast::<u64>()
                     .write(attributes.device_cap_flags.into());
+                // The clock counts nanoseconds, and its frequency is in kHz.
+                out.add(TIMESTAMP_MASK_OFFSET)
+                    .cast::<u64>()
+                    .write(u64::MAX >> 1);
+                out.add(CORE_CLOCK_OFFSET).cast::<u64>().write(1_000_000);
                 out.add(PHYS_PORT_CNT_EX_OFFSET).cast::<u32>().write(1);
             }
             for (offset, caps) in ODP_CAPS

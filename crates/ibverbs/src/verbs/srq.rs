@@ -6,8 +6,9 @@ use std::mem::MaybeUninit;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
 use softroce_proto::transport::SrqId;
+use softroce_proto::wire::SrqNumber;
 
-use super::{Context, Pd, depths, limits};
+use super::{Context, Cq, Pd, Xrcd, depths, limits};
 use crate::abi::*;
 use crate::failure::{Result, at_most, given, invalid, object, status, unsupported};
 use crate::object::{Ref, Users};
@@ -22,6 +23,8 @@ pub struct Srq {
     pub segments: u32,
     pub limit: AtomicU32,
     pub events: Unacknowledged,
+    /// For XRC, with its hold on the XRC domain.
+    number: Option<(SrqNumber, Users)>,
     _of_domain: Users,
 }
 
@@ -37,6 +40,7 @@ impl Srq {
         pd: Ref<Pd>,
         srq_context: *mut c_void,
         wanted: &mut ibv_srq_attr,
+        xrc: Option<(Ref<Xrcd>, Ref<Cq>)>,
     ) -> Result<Ref<Srq>> {
         let (adapter, context, depth) = (
             pd.context.adapter()?,
@@ -45,6 +49,11 @@ impl Srq {
         );
         wanted.max_sge = at_most("max_sge", wanted.max_sge, limits::SEGMENTS)?.max(1);
         wanted.max_wr = depth;
+        if xrc.is_some_and(|(xrcd, cq)| xrcd.context != context || cq.context != context) {
+            return invalid("the PD, the XRC domain and the CQ belong to different contexts");
+        }
+        let ids = xrc.map(|(xrcd, cq)| (xrcd.id, cq.id));
+        let (id, number) = adapter.with(|driver| driver.create_srq(pd.id, depth as usize, ids))?;
         let srq = Ref::new(Srq {
             c: ibv_srq {
                 context: Some(context),
@@ -54,7 +63,8 @@ impl Srq {
                 ..Default::default()
             },
             context,
-            id: adapter.with(|driver| driver.endpoint.engine.create_srq(pd.id, depth as usize)),
+            id,
+            number: number.zip(xrc.map(|(xrcd, _)| xrcd.users.clone())),
             depth: depth.into(),
             segments: wanted.max_sge,
             limit: 0.into(),
@@ -66,19 +76,28 @@ impl Srq {
     }
 
     pub fn create_extended(wanted: &mut ibv_srq_init_attr_ex) -> Result<Ref<Srq>> {
-        let has_type = wanted.comp_mask & IBV_SRQ_INIT_ATTR_TYPE != 0;
-        if wanted.comp_mask & !(IBV_SRQ_INIT_ATTR_TYPE | IBV_SRQ_INIT_ATTR_PD) != 0
-            || (has_type && wanted.srq_type != IBV_SRQT_BASIC)
-        {
-            return unsupported("XRC or tag matching");
+        let has = |flag| wanted.comp_mask & flag != 0;
+        let kind = if has(IBV_SRQ_INIT_ATTR_TYPE) {
+            wanted.srq_type
+        } else {
+            IBV_SRQT_BASIC
+        };
+        if wanted.comp_mask >= IBV_SRQ_INIT_ATTR_CQ << 1 || kind > IBV_SRQT_XRC {
+            return unsupported("tag matching");
         }
-        let pd = given(
-            wanted
-                .pd
-                .filter(|_| wanted.comp_mask & IBV_SRQ_INIT_ATTR_PD != 0),
-            "pd",
-        )?;
-        Srq::create(pd, wanted.srq_context, &mut wanted.attr)
+        let pd = given(wanted.pd.filter(|_| has(IBV_SRQ_INIT_ATTR_PD)), "pd")?;
+        let xrc = match kind {
+            IBV_SRQT_XRC => Some((
+                given(wanted.xrcd.filter(|_| has(IBV_SRQ_INIT_ATTR_XRCD)), "xrcd")?,
+                given(wanted.cq.filter(|_| has(IBV_SRQ_INIT_ATTR_CQ)), "cq")?,
+            )),
+            _ => None,
+        };
+        Srq::create(pd, wanted.srq_context, &mut wanted.attr, xrc)
+    }
+
+    pub fn is_xrc(&self) -> bool {
+        self.number.is_some()
     }
 }
 
@@ -87,7 +106,7 @@ pub unsafe extern "C" fn ibv_create_srq(
     wanted: &mut ibv_srq_init_attr,
 ) -> Option<Ref<Srq>> {
     object("ibv_create_srq", || {
-        Srq::create(pd, wanted.srq_context, &mut wanted.attr)
+        Srq::create(pd, wanted.srq_context, &mut wanted.attr, None)
     })
 }
 
@@ -96,6 +115,16 @@ pub unsafe extern "C" fn create_srq_ex(
     wanted: &mut ibv_srq_init_attr_ex,
 ) -> Option<Ref<Srq>> {
     object("ibv_create_srq_ex", || Srq::create_extended(wanted))
+}
+
+pub unsafe extern "C" fn get_srq_num(srq: &Srq, out: &mut MaybeUninit<u32>) -> c_int {
+    status("ibv_get_srq_num", || match &srq.number {
+        Some((number, _)) => {
+            out.write(number.value());
+            Ok(())
+        }
+        None => unsupported("numbers for SRQs that are not of type IBV_SRQT_XRC"),
+    })
 }
 
 pub unsafe extern "C" fn ibv_modify_srq(srq: &Srq, wanted: &ibv_srq_attr, mask: u32) -> c_int {

@@ -328,7 +328,7 @@ pub fn bring_up(
     transport: Transport,
     to: &QpAttributes,
 ) -> Result<(), VerbError> {
-    let (connected, reliable) = (transport != Transport::Ud, transport == Transport::Rc);
+    let (connected, reliable) = (transport.is_connected(), transport.is_reliable());
     let steps = [
         QpChange {
             port: Some(to.port),

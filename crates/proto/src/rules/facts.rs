@@ -3,6 +3,8 @@
 use std::fmt;
 use std::net::IpAddr;
 
+use serde::{Deserialize, Serialize};
+
 use super::Rule;
 use crate::wire::{Headers, Mtu, Opcode, Operation, Packet, Psn, Transport};
 
@@ -52,6 +54,18 @@ impl Access {
     }
 }
 
+impl Serialize for Access {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.bits().serialize(serializer)
+    }
+}
+
+impl<'de> Deserialize<'de> for Access {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Access, D::Error> {
+        u32::deserialize(deserializer).map(Access::from_bits_truncate)
+    }
+}
+
 impl fmt::Display for Access {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let names: Vec<_> = self
@@ -67,7 +81,7 @@ impl fmt::Display for Access {
 }
 
 /// The states of a queue pair, numbered as in verbs.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum QpState {
     /// Nothing may be posted.
@@ -94,7 +108,7 @@ impl fmt::Display for QpState {
 }
 
 /// The message that a responder is in the middle of.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum OpenMessage {
     #[default]
     None,

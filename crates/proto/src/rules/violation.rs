@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use super::{Access, OpenMessage, QpState, Rule};
-use crate::wire::{Mac, Malformed, Mtu, Nak, Opcode, Psn, Qpn, Transport};
+use crate::wire::{Mac, Malformed, Mtu, Nak, Opcode, Psn, Qpn, SrqNumber, Transport};
 
 /// A broken [`Rule`], with the expected and the actual values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -42,6 +42,10 @@ pub enum Violation {
     Malformed(Malformed),
 
     // The way to the queue pair.
+    /// A request came to the sending end of an XRC connection.
+    XrcInitiator {
+        qpn: Qpn,
+    },
     QpnUnknown {
         qpn: Qpn,
     },
@@ -98,6 +102,15 @@ pub enum Violation {
     OpcodeSequence {
         open: OpenMessage,
         opcode: Opcode,
+    },
+    /// No shared receive queue of the queue pair's XRC domain has this number.
+    SrqUnknown {
+        number: SrqNumber,
+    },
+    /// In the middle of a message.
+    SrqChanged {
+        expected: SrqNumber,
+        actual: SrqNumber,
     },
     QpAccess {
         needed: Access,
@@ -281,7 +294,7 @@ impl Violation {
             UdpLength { .. } => Rule::LengthUdp,
             Icrc { .. } => Rule::IcrcMismatch,
             Malformed(_) => Rule::LengthHeaders,
-            QpnUnknown { .. } | NotInGroup { .. } => Rule::QpnUnknown,
+            QpnUnknown { .. } | NotInGroup { .. } | XrcInitiator { .. } => Rule::QpnUnknown,
             BthVersion { .. } => Rule::BthVersion,
             OpcodeTransport { .. } => Rule::OpcodeTransport,
             QpNotReady { .. } => Rule::QpNotReady,
@@ -295,6 +308,7 @@ impl Violation {
             PsnDuplicate { .. } | DuplicateUnmatched { .. } => Rule::PsnDuplicate,
             OpcodeReserved { .. } => Rule::OpcodeReserved,
             OpcodeSequence { .. } => Rule::OpcodeSequence,
+            SrqUnknown { .. } | SrqChanged { .. } => Rule::SrqUnknown,
             QpAccess { .. } => Rule::AccessQp,
             ReadDepth { .. } => Rule::ReadDepth,
             NoReceive => Rule::RnrNoReceive,
@@ -358,9 +372,12 @@ impl Violation {
             | DmaLength { .. }
             | ReceiveTooSmall { .. }
             | Unaligned { .. } => Refusal::Fatal(Nak::InvalidRequest),
-            RkeyUnknown { .. } | RkeyForeign { .. } | RegionAccess { .. } | OutOfRange { .. } => {
-                Refusal::Fatal(Nak::RemoteAccess)
-            }
+            SrqUnknown { .. }
+            | SrqChanged { .. }
+            | RkeyUnknown { .. }
+            | RkeyForeign { .. }
+            | RegionAccess { .. }
+            | OutOfRange { .. } => Refusal::Fatal(Nak::RemoteAccess),
             LocalKeyUnknown { .. }
             | LocalAccess { .. }
             | LocalOutOfRange { .. }

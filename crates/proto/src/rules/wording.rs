@@ -139,6 +139,17 @@ impl Violation {
                 };
                 evidence("opcode", expected, opcode)
             }
+            SrqUnknown { number } => {
+                evidence("SRQ number", "an SRQ of the QP's XRC domain", number)
+            }
+            SrqChanged { expected, actual } => {
+                evidence("SRQ number within a message", expected, actual)
+            }
+            XrcInitiator { qpn } => evidence(
+                "destination QPN",
+                "an XRC receive QP",
+                format!("{qpn}, an XRC send QP"),
+            ),
             QpAccess { needed, granted } => evidence("the QP's access flags", needed, granted),
             ReadDepth { depth } => evidence(
                 "outstanding READs and atomics",

@@ -71,10 +71,7 @@ impl Target {
         path: &Path,
         packet: &Packet<'_>,
     ) -> Result<(), Violation> {
-        let on_wire = packet
-            .opcode()
-            .transport()
-            .filter(|_| !plan.transport_known);
+        let on_wire = served_transport(packet).filter(|_| !plan.transport_known);
         let facts = Facts {
             source: Some(path.source),
             destination: Some(path.destination),
@@ -97,10 +94,7 @@ impl Target {
         let Some(plan) = self.qps.get_mut(&qpn).map(|served| &mut served.plan) else {
             return;
         };
-        let transport = packet
-            .opcode()
-            .transport()
-            .filter(|_| !plan.transport_known);
+        let transport = served_transport(packet).filter(|_| !plan.transport_known);
         plan.spec.transport = transport.unwrap_or(plan.spec.transport);
         plan.transport_known = true;
         let peer = Some(path.source)
@@ -123,9 +117,7 @@ impl Target {
         let may_adopt = self.policy.adopts_senders
             && can_open(packet)
             && !self.introduced.contains(&path.source);
-        let transport = packet
-            .opcode()
-            .transport()
+        let transport = served_transport(packet)
             .filter(|_| may_adopt && self.adopted < MAX_ADOPTED)
             .ok_or(unknown)?;
         let spec = QpSpec {
@@ -263,4 +255,9 @@ impl Target {
             _ => Ok(()),
         }
     }
+}
+
+/// The responder has no XRC.
+fn served_transport(packet: &Packet<'_>) -> Option<Transport> {
+    (packet.opcode().transport()).filter(|transport| *transport != Transport::Xrc)
 }

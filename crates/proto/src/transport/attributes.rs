@@ -3,7 +3,9 @@
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
-use super::{CqId, DomainId, SrqId, VerbError};
+use serde::{Deserialize, Serialize};
+
+use super::{CqId, DomainId, SrqId, VerbError, XrcDomainId};
 use crate::rules::{Access, QpState};
 use crate::wire::{Mtu, Psn, Qpn, RnrTimer, Transport};
 
@@ -22,12 +24,39 @@ pub struct QpConfig {
 /// Where a queue pair takes its receives from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ReceiveSource {
-    Own { depth: usize },
+    Own {
+        depth: usize,
+    },
     Shared(SrqId),
+    /// Whichever queue of this domain each request names. The queue pair is an XRC target, and
+    /// does not send. Any other XRC queue pair only sends.
+    Xrc(XrcDomainId),
+}
+
+impl QpConfig {
+    /// That of an XRC target.
+    pub fn xrc_target(domain: XrcDomainId) -> QpConfig {
+        QpConfig {
+            transport: Transport::Xrc,
+            domain: DomainId::default(),
+            send_cq: None,
+            receive_cq: None,
+            send_depth: 0,
+            receives: ReceiveSource::Xrc(domain),
+        }
+    }
+
+    /// `None` unless it is an XRC target's.
+    pub fn xrc_domain(&self) -> Option<XrcDomainId> {
+        match self.receives {
+            ReceiveSource::Xrc(domain) => Some(domain),
+            _ => None,
+        }
+    }
 }
 
 /// The two ends of a path, as an address handle holds them.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Address {
     pub local: IpAddr,
     pub peer: IpAddr,
@@ -63,7 +92,7 @@ impl Address {
 macro_rules! attributes {
     ($($(#[$doc:meta])* $field:ident: $type:ty = $default:expr, $flag:ident = $bit:literal;)*) => {
         /// What `ibv_modify_qp` sets.
-        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
         pub struct QpAttributes {
             $($(#[$doc])* pub $field: $type,)*
         }
@@ -76,7 +105,7 @@ macro_rules! attributes {
         }
 
         /// A change of state and attributes. What is `None` stays.
-        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
         pub struct QpChange {
             pub state: Option<QpState>,
             /// The change is refused unless the queue pair is in this state.
@@ -191,8 +220,9 @@ impl QpAttributes {
 }
 
 /// The attributes that a step requires, and the further ones that it allows.
-fn step(transport: Transport, from: QpState, to: QpState) -> Option<(Mask, Mask)> {
+fn step(config: &QpConfig, from: QpState, to: QpState) -> Option<(Mask, Mask)> {
     use QpState::*;
+    let transport = config.transport;
     let only_if = |holds: bool, mask: Mask| if holds { mask } else { Mask::empty() };
     let rc = |mask| only_if(transport.is_reliable(), mask);
     let connected = |mask| only_if(transport.is_connected(), mask);
@@ -207,7 +237,12 @@ fn step(transport: Transport, from: QpState, to: QpState) -> Option<(Mask, Mask)
     let path = Mask::AV | Mask::PATH_MTU | Mask::DEST_QPN | Mask::RQ_PSN;
     let while_running = Mask::CUR_STATE | access | rc(Mask::MIN_RNR_TIMER);
     let none = Mask::empty();
-    Some(match (from, to) {
+    // As in Linux, each end of XRC may set what only the other end uses.
+    let unused = match config.xrc_domain() {
+        Some(_) => sending - Mask::TIMEOUT,
+        None => only_if(transport == Transport::Xrc, responding),
+    };
+    let (required, optional) = match (from, to) {
         (Reset, Error) => return None,
         (_, Reset | Error) => (none, none),
         (Reset, Init) => (port | access, none),
@@ -221,7 +256,8 @@ fn step(transport: Transport, from: QpState, to: QpState) -> Option<(Mask, Mask)
             Mask::PKEY_INDEX | access | connected(Mask::AV) | rc(Mask::PORT | sending | responding),
         ),
         _ => return None,
-    })
+    };
+    Some((required - unused, optional | (required & unused)))
 }
 
 impl QpChange {
@@ -233,7 +269,8 @@ impl QpChange {
     }
 
     /// The state that the change leads to, if it is allowed and complete.
-    pub(super) fn target(&self, transport: Transport, from: QpState) -> Result<QpState, VerbError> {
+    pub(super) fn target(&self, config: &QpConfig, from: QpState) -> Result<QpState, VerbError> {
+        let transport = config.transport;
         if let Some(assumed) = self.current_state.filter(|assumed| *assumed != from) {
             return Err(VerbError::NotInState {
                 assumed,
@@ -242,7 +279,7 @@ impl QpChange {
         }
         let to = self.state.unwrap_or(from);
         let (required, optional) =
-            step(transport, from, to).ok_or(VerbError::NoSuchTransition { from, to })?;
+            step(config, from, to).ok_or(VerbError::NoSuchTransition { from, to })?;
         let names = |mask: Mask| {
             mask.iter_names()
                 .map(|(name, _)| name)

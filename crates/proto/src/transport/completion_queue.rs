@@ -6,7 +6,6 @@ use std::sync::Arc;
 use super::{Completion, Event, VerbError};
 use crate::rules::{Status, Violation};
 use crate::sync::Mutex;
-use crate::wire::Qpn;
 
 /// Names a completion queue, in all the groups of a device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -62,6 +61,14 @@ impl CompletionQueue {
         self.state.lock().entries.iter().any(is_wanted)
     }
 
+    /// Gives this timestamp to the completions that have come since the last call. The engine has
+    /// no clock, so an owner that wants timestamps calls it after each turn.
+    pub fn stamp(&self, timestamp: u64) {
+        let entries = &mut self.state.lock().entries;
+        let new = entries.iter_mut().rev().take_while(|it| it.timestamp == 0);
+        new.for_each(|completion| completion.timestamp = timestamp);
+    }
+
     /// Asks for one event at the next such completion.
     pub fn arm(&self, notify: Notify) {
         let mut state = self.state.lock();
@@ -97,11 +104,11 @@ impl CompletionQueue {
         Ok(())
     }
 
-    /// Takes out the completions of one queue pair.
-    pub(super) fn remove_all_of(&self, qpn: Qpn) -> Vec<Completion> {
+    /// Takes out such completions.
+    pub(super) fn remove(&self, is_meant: impl Fn(&Completion) -> bool) -> Vec<Completion> {
         let entries = &mut self.state.lock().entries;
-        let removed = Vec::from_iter(entries.iter().filter(|entry| entry.qpn == qpn).copied());
-        entries.retain(|entry| entry.qpn != qpn);
+        let removed = Vec::from_iter(entries.iter().filter(|entry| is_meant(entry)).copied());
+        entries.retain(|entry| !is_meant(entry));
         removed
     }
 }

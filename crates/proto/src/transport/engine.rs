@@ -76,6 +76,9 @@ impl Engine {
         framing::icrc_right(path.icrc).into_result()?;
         let packet = Packet::parse(bytes)?;
         let qpn = packet.headers.bth.dest_qpn;
+        if let Some(number) = packet.headers.srq_number {
+            return self.deliver_xrc(now, path, (bytes, qpn, number));
+        }
         if qpn != Qpn::MULTICAST {
             return self.deliver_to(qpn, now, path, &packet);
         }
@@ -95,7 +98,8 @@ impl Engine {
         Ok(verdict)
     }
 
-    fn deliver_to(
+    #[inline]
+    pub(super) fn deliver_to(
         &mut self,
         qpn: Qpn,
         now: Duration,

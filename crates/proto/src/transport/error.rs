@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use super::WorkKind;
 use crate::rules::QpState;
-use crate::wire::{Mtu, Qpn, Transport};
+use crate::wire::{Mtu, Qpn, SrqNumber, Transport};
 
 /// Why the engine refused a call. The call has changed nothing.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -13,6 +13,8 @@ pub enum VerbError {
     NoSuchQp(Qpn),
     #[error("QP {0} exists already")]
     QpnTaken(Qpn),
+    #[error("SRQ {0} exists already")]
+    SrqNumberTaken(SrqNumber),
     #[error("there is no such {0}")]
     NoSuchQueue(&'static str),
     #[error("there is no region or window with key {0:#010x}")]
@@ -101,6 +103,10 @@ pub enum VerbError {
     NoReadDepth,
     #[error("the QP takes its receives from a shared receive queue")]
     UsesSharedQueue,
+    #[error("an XRC QP has no receive queue; post to an SRQ of the XRC domain")]
+    XrcReceives,
+    #[error("an XRC receive QP does not send; post to an XRC send QP")]
+    XrcTargetSends,
     #[error("only a UD QP can join a multicast group")]
     NotDatagram,
 }

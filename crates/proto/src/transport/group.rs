@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 use super::in_flight::InFlight;
 use super::key_table::KeyTable;
 use super::receive_queue::SharedReceiveQueue;
+use super::xrc::Xrc;
 use super::{Completion, CompletionQueue, Counters, CqId, Event, Settings, Spares, SrqId};
 use crate::rules::{Status, Violation};
 
@@ -21,6 +22,7 @@ pub(super) struct Group {
     pub events: VecDeque<Event>,
     pub counters: Counters,
     pub spares: Spares,
+    pub xrc: Xrc,
 }
 
 #[derive(Debug)]

@@ -28,6 +28,7 @@ mod tests;
 mod verbs;
 mod verdict;
 mod work;
+mod xrc;
 
 pub use attributes::{Address, QpAttributes, QpChange, QpConfig, ReceiveSource};
 pub use completion_queue::{CompletionQueue, CqId, Notify};
@@ -45,3 +46,4 @@ pub use work::{
     Action, Completion, Data, Destination, Event, QpErrorKind, ReceiveRequest, Remote, Segment,
     Segments, SendRequest, Sender, WorkKind,
 };
+pub use xrc::{Relay, XrcDomainId};

@@ -6,7 +6,7 @@ use super::congestion::{Notifier, Pacer};
 use super::group::Group;
 use super::keys::Accessor;
 use super::requester::Requester;
-use super::responder::{Responder, Scope};
+use super::responder::Responder;
 use super::schedule::ScheduleEntry;
 use super::seam::RequestClass;
 use super::{
@@ -130,7 +130,7 @@ impl Qp {
             state: from,
             ..
         } = self.core;
-        let to = change.target(config.transport, from)?;
+        let to = change.target(&config, from)?;
         let attributes = change.applied_to(&self.core.attributes);
         attributes.validate(config.transport, to)?;
         self.core.attributes = attributes;
@@ -251,12 +251,7 @@ impl Qp {
             group.counters.np_ecn_marked_roce_packets += 1;
             self.notify_congestion(now, path, packet);
         }
-        if self.core.state == QpState::ReadyToReceive
-            && self.core.is_connected()
-            && !std::mem::replace(&mut self.established, true)
-        {
-            group.events.push_back(Event::Established(self.core.qpn));
-        }
+        self.note_arrival(group);
         let mut context = Context {
             now,
             qp: &self.core,
@@ -269,13 +264,22 @@ impl Qp {
                 ..verdict
             };
         }
-        let scope = Scope::of_qp(&self.core.config);
-        let verdict =
-            (self.responder).handle_request(&mut context, scope, path, packet, &mut facts);
+        let verdict = (self.responder).handle_request(&mut context, path, packet, &mut facts);
         if verdict.fatal {
             self.fail(verdict.violation, group);
         }
         verdict
+    }
+
+    /// The first packet in RTR raises an event.
+    #[inline]
+    pub fn note_arrival(&mut self, group: &mut Group) {
+        if self.core.state == QpState::ReadyToReceive
+            && self.core.is_connected()
+            && !std::mem::replace(&mut self.established, true)
+        {
+            group.events.push_back(Event::Established(self.core.qpn));
+        }
     }
 
     fn notify_congestion(&mut self, now: Duration, path: &Path, packet: &Packet<'_>) {

@@ -42,6 +42,10 @@ impl ReceiveQueue {
         Ok(())
     }
 
+    pub fn free_slots(&mut self, count: usize) {
+        self.unpolled = self.unpolled.saturating_sub(count);
+    }
+
     pub fn posted(&self) -> u64 {
         self.posted
     }
@@ -79,4 +83,6 @@ pub(super) struct SharedReceiveQueue {
     /// An event is raised, once, when fewer than this are left. Zero when not armed.
     pub limit: u32,
     pub users: usize,
+    /// For one of XRC.
+    pub number: Option<crate::wire::SrqNumber>,
 }

@@ -2,13 +2,15 @@
 
 use std::net::IpAddr;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Address, Engine};
 use crate::wire::{Envelope, Headers, Icrc, Ip, Qpn};
 
 const ECN_BITS: u8 = 0b11;
 
 /// How a packet arrived.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Path {
     pub source: IpAddr,
     pub destination: IpAddr,

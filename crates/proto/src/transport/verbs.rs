@@ -5,6 +5,8 @@
 use std::net::IpAddr;
 use std::sync::atomic::Ordering;
 
+use serde::{Deserialize, Serialize};
+
 use super::group::AttachedCq;
 use super::qp::Qp;
 use super::receive_queue::{ReceiveQueue, SharedReceiveQueue};
@@ -17,12 +19,13 @@ use crate::rules::{QpState, Violation};
 use crate::wire::{Psn, Qpn, Transport};
 
 /// A queue pair as it is now.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct QpStatus {
     pub transport: Transport,
     pub state: QpState,
     pub attributes: QpAttributes,
     /// What put it in the error state.
+    #[serde(skip)]
     pub fault: Option<Violation>,
     pub expected_psn: Psn,
     /// How many messages it has completed, in 24 bits.
@@ -71,7 +74,7 @@ impl Engine {
         self.insert_qp(Qp::new(qpn, config, attributes, QpState::ReadyToSend))
     }
 
-    fn insert_qp(&mut self, qp: Qp) -> Result<(), VerbError> {
+    pub(super) fn insert_qp(&mut self, qp: Qp) -> Result<(), VerbError> {
         let (qpn, config) = (qp.core.qpn, qp.core.config);
         if self.has_qp(qpn) {
             return Err(VerbError::QpnTaken(qpn));
@@ -108,6 +111,7 @@ impl Engine {
         qp.requester.close_account(qpn, &mut self.group);
         self.count_users(&qp.core.config, -1);
         self.schedule.cancel(qpn, &qp.entry);
+        self.group.xrc.end_loans(qpn);
         self.group.keys.change(|keys| keys.unbind_windows_of(qpn));
         self.multicast.retain(|_, members| {
             members.retain(|member| *member != qpn);
@@ -119,6 +123,9 @@ impl Engine {
     pub fn modify_qp(&mut self, qpn: Qpn, change: &QpChange) -> Result<(), VerbError> {
         let qp = self.qps.get_mut(&qpn).ok_or(VerbError::NoSuchQp(qpn))?;
         qp.modify(change, &mut self.group)?;
+        if matches!(qp.core.state, QpState::Reset | QpState::Error) {
+            self.group.xrc.end_loans(qpn);
+        }
         if qp.may_send() {
             self.schedule.mark_ready(qpn, &mut qp.entry);
         }
@@ -195,6 +202,9 @@ impl Engine {
     ) -> Result<(), VerbError> {
         let qp = self.qps.get_mut(&qpn).ok_or(VerbError::NoSuchQp(qpn))?;
         let state = qp.core.state;
+        if qp.core.config.transport == Transport::Xrc {
+            return Err(VerbError::XrcReceives);
+        }
         if state == QpState::Reset {
             return Err(VerbError::CannotPost {
                 what: "a receive",
@@ -271,14 +281,14 @@ impl Engine {
 
 /// Completion queues and shared receive queues.
 impl Engine {
-    fn cq_mut(&mut self, cq: CqId) -> Result<&mut AttachedCq, VerbError> {
+    pub(super) fn cq_mut(&mut self, cq: CqId) -> Result<&mut AttachedCq, VerbError> {
         self.group
             .cqs
             .get_mut(&cq)
             .ok_or(VerbError::NoSuchQueue("completion queue"))
     }
 
-    fn srq_mut(&mut self, srq: SrqId) -> Result<&mut SharedReceiveQueue, VerbError> {
+    pub(super) fn srq_mut(&mut self, srq: SrqId) -> Result<&mut SharedReceiveQueue, VerbError> {
         self.group
             .srqs
             .get_mut(&srq)
@@ -311,7 +321,7 @@ impl Engine {
     /// The queue lives on in any other group that has it.
     pub fn destroy_cq(&mut self, cq: CqId) -> Result<(), VerbError> {
         if self.cq_mut(cq)?.users > 0 {
-            return Err(VerbError::InUse("a QP completes into the queue"));
+            return Err(VerbError::InUse("a QP or an SRQ completes into the queue"));
         }
         self.group.cqs.remove(&cq);
         Ok(())
@@ -331,13 +341,15 @@ impl Engine {
     /// Frees the slots of its work queue that a completion kept until it was polled.
     pub fn free_slots(&mut self, completion: &Completion) {
         let count = completion.slots as usize;
-        if count > 0
+        if let Some(srq) = completion.srq {
+            if let Some(srq) = self.group.srqs.get_mut(&srq) {
+                srq.queue.free_slots(count);
+            }
+        } else if count > 0
             && let Some(qp) = self.qps.get_mut(&completion.qpn)
         {
             match completion.kind {
-                WorkKind::Receive | WorkKind::ReceiveWrite => {
-                    qp.responder.free_slots(&mut self.group, count)
-                }
+                WorkKind::Receive | WorkKind::ReceiveWrite => qp.responder.free_slots(count),
                 _ => qp.requester.free_slots(count),
             }
         }
@@ -350,7 +362,7 @@ impl Engine {
             .get(&qpn)
             .map(|qp| [qp.core.config.send_cq, qp.core.config.receive_cq]);
         for cq in cqs.into_iter().flatten().flatten() {
-            let removed = self.cq(cq).map(|cq| cq.remove_all_of(qpn));
+            let removed = self.cq(cq).map(|cq| cq.remove(|it| it.qpn == qpn));
             for completion in removed.into_iter().flatten() {
                 self.free_slots(&completion);
             }
@@ -371,6 +383,7 @@ impl Engine {
                 queue: ReceiveQueue::new(depth),
                 limit: 0,
                 users: 0,
+                number: None,
             },
         );
         srq
@@ -380,7 +393,9 @@ impl Engine {
         if self.srq_mut(srq)?.users > 0 {
             return Err(VerbError::InUse("a QP receives from the queue"));
         }
-        self.group.srqs.remove(&srq);
+        if let Some(number) = self.group.srqs.remove(&srq).and_then(|srq| srq.number) {
+            self.forget_xrc_srq(number);
+        }
         Ok(())
     }
 

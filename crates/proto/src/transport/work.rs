@@ -6,7 +6,7 @@ use smallvec::SmallVec;
 
 use super::{Address, Bind, CqId, SrqId};
 use crate::rules::{Status, Violation};
-use crate::wire::{Feth, Qpn, Transport};
+use crate::wire::{Feth, Nak, Qpn, SrqNumber, Transport};
 
 /// A piece of local memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -149,6 +149,8 @@ pub struct SendRequest {
     pub solicited: bool,
     /// For UD.
     pub destination: Option<Box<Destination>>,
+    /// For XRC: the peer's shared receive queue, whose protection domain also serves READs and WRITEs.
+    pub srq_number: SrqNumber,
 }
 
 impl SendRequest {
@@ -162,6 +164,7 @@ impl SendRequest {
             fence: false,
             solicited: false,
             destination: None,
+            srq_number: SrqNumber::default(),
         }
     }
 }
@@ -235,6 +238,10 @@ pub struct Completion {
     pub sender: Option<Sender>,
     /// How many slots of its work queue are freed when it is polled.
     pub slots: u32,
+    /// The shared receive queue that has those slots.
+    pub srq: Option<SrqId>,
+    /// Nanoseconds by the owner's clock, once [`CompletionQueue::stamp`](super::CompletionQueue::stamp) has set it.
+    pub timestamp: u64,
 }
 
 impl Completion {
@@ -251,6 +258,8 @@ impl Completion {
             solicited: false,
             sender: None,
             slots: 0,
+            srq: None,
+            timestamp: 0,
         }
     }
 
@@ -275,6 +284,17 @@ pub enum QpErrorKind {
     Fatal,
     InvalidRequest,
     Access,
+}
+
+impl QpErrorKind {
+    /// For a responder that has sent this NAK.
+    pub(super) fn of(nak: Nak) -> QpErrorKind {
+        match nak {
+            Nak::InvalidRequest => QpErrorKind::InvalidRequest,
+            Nak::RemoteAccess => QpErrorKind::Access,
+            _ => QpErrorKind::Fatal,
+        }
+    }
 }
 
 /// A completion event or an asynchronous event.

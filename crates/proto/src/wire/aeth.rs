@@ -3,6 +3,8 @@
 use std::fmt;
 use std::time::Duration;
 
+use serde::{Deserialize, Serialize};
+
 /// The ACK extended transport header.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Aeth {
@@ -21,7 +23,7 @@ pub enum Syndrome {
 }
 
 /// The NAK codes, with the values of their syndrome bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Nak {
     Sequence = 0x60,
     InvalidRequest = 0x61,
@@ -125,7 +127,7 @@ impl Credits {
 }
 
 /// How long a requester waits after an RNR NAK, as a five-bit code.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct RnrTimer(u8);
 
 impl RnrTimer {

@@ -101,6 +101,7 @@ impl Bth {
 /// A kind of header between the BTH and the payload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Extension {
+    Xrc,
     Deth,
     Reth,
     Atomic,
@@ -116,7 +117,7 @@ impl Extension {
     #[expect(clippy::len_without_is_empty, reason = "no header is empty")]
     pub const fn len(self) -> usize {
         match self {
-            Self::Aeth | Self::Immediate | Self::Invalidate | Self::Feth => 4,
+            Self::Xrc | Self::Aeth | Self::Immediate | Self::Invalidate | Self::Feth => 4,
             Self::Deth | Self::AtomicAck => 8,
             Self::Reth | Self::CnpReserved => 16,
             Self::Atomic => 28,
@@ -125,6 +126,7 @@ impl Extension {
 
     pub const fn name(self) -> &'static str {
         match self {
+            Self::Xrc => "XRCETH",
             Self::Deth => "DETH",
             Self::Reth => "RETH",
             Self::Atomic => "AtomicETH",

@@ -4,6 +4,8 @@ use std::sync::LazyLock;
 
 use crc32fast::Hasher;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Ip, Udp};
 
 pub const LEN: usize = 4;
@@ -11,7 +13,7 @@ pub const LEN: usize = 4;
 pub const PREFIX: [u8; 8] = [0xff; 8];
 
 /// Whether a packet's ICRC is right. The numbers go on the wire low byte first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Icrc {
     Good,
     Bad {

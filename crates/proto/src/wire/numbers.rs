@@ -3,10 +3,12 @@
 use std::fmt;
 use std::ops::{Add, AddAssign, Sub};
 
+use serde::{Deserialize, Serialize};
+
 const MASK_24: u32 = 0x00ff_ffff;
 
 /// A packet sequence number: 24 bits that wrap, and so have no total order.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Psn(u32);
 
 /// Where a PSN lies, seen from the expected one.
@@ -72,7 +74,7 @@ impl Sub<u32> for Psn {
 }
 
 /// A queue pair number: 24 bits.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Qpn(u32);
 
 impl Qpn {
@@ -118,8 +120,35 @@ macro_rules! shown_as_six_hex_digits {
 }
 shown_as_six_hex_digits!(Psn, Qpn);
 
+/// The 24-bit number by which an XRC request names a shared receive queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct SrqNumber(u32);
+
+impl SrqNumber {
+    /// Keeps the low 24 bits.
+    pub const fn new(value: u32) -> Self {
+        Self(value & MASK_24)
+    }
+
+    /// As verbs has it.
+    pub const fn value(self) -> u32 {
+        self.0
+    }
+
+    /// The top byte, which names its process as that of a QPN does.
+    pub const fn slot(self) -> u8 {
+        (self.0 >> 16) as u8
+    }
+}
+
+impl fmt::Display for SrqNumber {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:#08x}", self.0)
+    }
+}
+
 /// The path MTU: the most payload that one packet carries. It is not on the wire.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Mtu {
     /// 256 bytes.

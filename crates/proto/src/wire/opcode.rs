@@ -2,10 +2,12 @@
 
 use std::fmt;
 
+use serde::{Deserialize, Serialize};
+
 use super::headers::Extension::{self, *};
 
 /// The service that a queue pair gives.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[non_exhaustive]
 pub enum Transport {
     /// Reliable connection.
@@ -14,19 +16,21 @@ pub enum Transport {
     Uc = 0x20,
     /// Unreliable datagram.
     Ud = 0x60,
+    /// Extended reliable connection: each request names the shared receive queue that serves it.
+    Xrc = 0xa0,
 }
 
 impl Transport {
     /// Whether requests are acknowledged, and retransmitted when they are lost.
     #[inline]
     pub const fn is_reliable(self) -> bool {
-        matches!(self, Transport::Rc)
+        matches!(self, Transport::Rc | Transport::Xrc)
     }
 
     /// Whether a queue pair has one fixed peer. If not, each work request names its destination.
     #[inline]
     pub const fn is_connected(self) -> bool {
-        matches!(self, Transport::Rc | Transport::Uc)
+        !matches!(self, Transport::Ud)
     }
 }
 
@@ -50,7 +54,7 @@ pub enum Operation {
     Acknowledge,
     AtomicAcknowledge,
     Cnp,
-    /// No meaning in RC, UC or UD, or of a transport that is not supported.
+    /// No meaning in RC, UC, UD or XRC, or of a transport that is not supported.
     Reserved,
 }
 
@@ -148,7 +152,7 @@ impl Row {
 }
 
 macro_rules! opcodes {
-    ($($constant:ident = $value:literal, $name:literal, $operation:ident, $position:ident, $extensions:expr;)*) => {
+    ($($constant:ident = $value:literal, $name:literal, $operation:ident, $position:ident, [$($extension:ident),*];)*) => {
         impl Opcode {
             $(pub const $constant: Opcode = Opcode($value);)*
         }
@@ -156,13 +160,21 @@ macro_rules! opcodes {
         static TABLE: [Row; 256] = {
             let mut table = [Row::RESERVED; 256];
             $(table[Opcode::$constant.0 as usize] =
-                Row::new($name, Operation::$operation, Position::$position, &$extensions);)*
+                Row::new($name, Operation::$operation, Position::$position, &[$($extension),*]);)*
             // UC has RC's SENDs and WRITEs.
             let mut low = 0;
             while low <= Opcode::WRITE_ONLY_IMM.0 as usize {
                 table[Transport::Uc as usize + low] = table[low];
                 low += 1;
             }
+            // XRC has all of RC's operations, and an XRCETH first in each request.
+            $(if Opcode::$constant.0 <= Opcode::OPERATION_BITS {
+                let xrc = Opcode::$constant.on(Transport::Xrc).0 as usize;
+                table[xrc] = match Operation::$operation.is_response() {
+                    true => table[$value],
+                    false => Row::new($name, Operation::$operation, Position::$position, &[Xrc, $($extension),*]),
+                };
+            })*
             table
         };
     };
@@ -230,9 +242,20 @@ impl Opcode {
 
     /// `None` for a CNP and for transports that are not supported.
     pub fn transport(self) -> Option<Transport> {
-        [Transport::Rc, Transport::Uc, Transport::Ud]
+        [Transport::Rc, Transport::Uc, Transport::Ud, Transport::Xrc]
             .into_iter()
             .find(|transport| *transport as u8 == self.0 & !Self::OPERATION_BITS)
+    }
+
+    /// Whether it is of RC or XRC.
+    pub fn is_reliable(self) -> bool {
+        self.transport().is_some_and(Transport::is_reliable)
+    }
+
+    /// Where an extension begins, counted from the start of the BTH.
+    pub fn offset_of(self, extension: Extension) -> Option<usize> {
+        let before = self.extensions().iter().take_while(|it| **it != extension);
+        (self.has(extension)).then(|| super::Bth::LEN + before.map(|it| it.len()).sum::<usize>())
     }
 
     /// The name of the top three bits.

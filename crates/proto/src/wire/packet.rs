@@ -4,12 +4,16 @@ use std::fmt;
 
 use bytes::{Buf, BufMut};
 
-use super::{Aeth, AtomicEth, Bth, Deth, Extension, Feth, Opcode, Psn, Qpn, Reth, Syndrome};
+use super::{
+    Aeth, AtomicEth, Bth, Deth, Extension, Feth, Opcode, Psn, Qpn, Reth, SrqNumber, Syndrome,
+};
 
 /// The BTH, and the extensions that its opcode calls for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Headers {
     pub bth: Bth,
+    /// The shared receive queue that an XRC request names.
+    pub srq_number: Option<SrqNumber>,
     pub deth: Option<Deth>,
     pub reth: Option<Reth>,
     pub atomic: Option<AtomicEth>,
@@ -27,6 +31,7 @@ impl From<Bth> for Headers {
     fn from(bth: Bth) -> Headers {
         Headers {
             bth,
+            srq_number: None,
             deth: None,
             reth: None,
             atomic: None,
@@ -92,6 +97,7 @@ impl Headers {
 
     fn write_extension(&self, extension: Extension, out: &mut &mut [u8]) {
         match extension {
+            Extension::Xrc => out.put_u32(self.srq_number.unwrap_or_default().value()),
             Extension::Deth => {
                 let deth = self.deth.unwrap_or_default();
                 out.put_u32(deth.qkey);
@@ -127,6 +133,7 @@ impl Headers {
         let has = |extension| bth.opcode.has(extension);
         Headers {
             bth,
+            srq_number: has(Extension::Xrc).then(|| SrqNumber::new(bytes.get_u32())),
             deth: has(Extension::Deth).then(|| Deth {
                 qkey: bytes.get_u32(),
                 source_qpn: Qpn::new(bytes.get_u32()),
@@ -165,6 +172,9 @@ impl fmt::Display for Headers {
             "{} qp={} psn={}",
             self.bth.opcode, self.bth.dest_qpn, self.bth.psn
         )?;
+        if let Some(number) = self.srq_number {
+            write!(f, " srq={number}")?;
+        }
         if let Some(deth) = self.deth {
             write!(f, " from-qp={} qkey={:#010x}", deth.source_qpn, deth.qkey)?;
         }

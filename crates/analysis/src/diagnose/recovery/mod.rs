@@ -17,7 +17,7 @@ use crate::connect::spec::{Class, SenderSpec};
 use crate::endpoint::faults::Mark;
 use crate::rules::Rule;
 use crate::transport::Outcome;
-use crate::wire::{Nak, Operation, Packet, Psn, Qpn, Syndrome, Transport};
+use crate::wire::{Nak, Operation, Packet, Psn, Qpn, Syndrome};
 use episode::{Ending, Episode, Need};
 use naks::Repeats;
 use requests::Requests;
@@ -354,5 +354,5 @@ impl Flow {
 }
 
 fn is_reliable_request(packet: &Packet<'_>) -> bool {
-    Class::Request.holds(&packet.headers) && packet.opcode().transport() == Some(Transport::Rc)
+    Class::Request.holds(&packet.headers) && packet.opcode().is_reliable()
 }

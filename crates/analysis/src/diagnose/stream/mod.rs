@@ -30,7 +30,7 @@ use super::parameters::Parameters;
 use super::{FindingKey, Place, causes};
 use crate::connect::spec::SenderSpec;
 use crate::rules::{OpenMessage, Violation};
-use crate::wire::{Mtu, Psn, Transport};
+use crate::wire::{Mtu, Psn};
 
 /// A step in PSNs beyond which a packet is taken for one of another connection.
 const FAR: At = 1 << 16;
@@ -293,8 +293,7 @@ impl Stream {
     /// The request after a late one came when it was not known what it had to continue.
     fn judge_successor(&self, late: &Sent, judge: &mut Judge<'_>) -> Option<FindingKey> {
         let next = self.history.sent.get(self.history.count_up_to(late.at))?;
-        let is_sound =
-            |sent: &Sent| sent.fault.is_none() && sent.opcode.transport() == Some(Transport::Rc);
+        let is_sound = |sent: &Sent| sent.fault.is_none() && sent.opcode.is_reliable();
         let is_adjacent = next.at == late.at + 1 && !late.is_read() && !self.numbering.shares_psns;
         let is_broken = late.opcode.position().ends() != next.opcode.position().starts();
         (is_adjacent && is_broken && is_sound(late) && is_sound(next)).then_some(())?;

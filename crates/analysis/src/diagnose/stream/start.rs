@@ -50,7 +50,11 @@ impl Stream {
             return Relation::Next;
         }
         let (is_behind, causes) = (at < agreed, causes::first_psn(actual, expected, params));
-        let is_reliable = judge.is_reliable() || params.connection.transport == Some(Transport::Rc);
+        let is_reliable = judge.is_reliable()
+            || params
+                .connection
+                .transport
+                .is_some_and(Transport::is_reliable);
         if !is_behind && causes.is_empty() || !is_reliable {
             self.numbering.start = self.numbering.start.filter(|_| !is_behind);
             return if is_behind {

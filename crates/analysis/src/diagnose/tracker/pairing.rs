@@ -26,7 +26,9 @@ impl Tracker {
         let fitting = self
             .flows
             .along(flow.subject.path.reversed())
-            .filter(|other| other.transport == Some(Transport::Rc) && other.stream.expects(psn));
+            .filter(|other| {
+                other.transport.is_some_and(Transport::is_reliable) && other.stream.expects(psn)
+            });
         let fitting: Vec<_> = fitting.collect();
         let is_free = |other: &&&Flow| {
             let is_unanswered = other.stray.is_some()

@@ -1,5 +1,6 @@
 //! A link that several processes use under the same addresses, and on which they reach each other.
 
+mod mesh;
 mod share;
 mod siblings;
 mod steering;
@@ -15,6 +16,7 @@ use std::{fmt, io};
 use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::net::{self, RecvFlags};
 
+pub use mesh::{Mesh, Tag};
 use share::REST;
 pub use share::{Claim, Share};
 use siblings::{LONGEST_DATAGRAM, Siblings, records};

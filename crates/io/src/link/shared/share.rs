@@ -29,7 +29,7 @@ const LOCAL: &str = "the local device";
 #[derive(Debug)]
 pub struct Share {
     /// What is shared: an interface, or nothing for the local device.
-    place: String,
+    pub(super) place: String,
     slot: u8,
     pub(super) inbox: CloseOnFork,
     ports: Mutex<FxHashSet<ServiceId>>,
@@ -56,13 +56,13 @@ pub(super) fn datagram_socket() -> io::Result<OwnedFd> {
 }
 
 /// The 1 stands for what passes between the sockets.
-fn name(place: &str, what: std::fmt::Arguments<'_>) -> io::Result<SocketAddrUnix> {
+pub(super) fn name(place: &str, what: std::fmt::Arguments<'_>) -> io::Result<SocketAddrUnix> {
     let name = format!("softroce/1/{place}/{what}");
     Ok(SocketAddrUnix::new_abstract_name(name.as_bytes())?)
 }
 
 /// `None` if another socket has the name.
-fn take(name: &SocketAddrUnix) -> io::Result<Option<CloseOnFork>> {
+pub(super) fn take(name: &SocketAddrUnix) -> io::Result<Option<CloseOnFork>> {
     let socket = CloseOnFork::open(datagram_socket)?;
     match net::bind(&socket, name) {
         Ok(()) => Ok(Some(socket)),

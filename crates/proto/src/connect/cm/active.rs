@@ -17,8 +17,7 @@ const HOP_LIMIT: u8 = 64;
 impl Manager {
     /// Sends a REQ. [`Event::Accepted`] or [`Event::Ended`] follows.
     pub fn connect(&mut self, now: Duration, route: Route, offer: Offer) -> Result<CommId, Error> {
-        let (mut connection, header) =
-            self.open(route.source, route.destination, PortSpace::Tcp)?;
+        let (mut connection, header) = self.open(route.source, route.destination, route.space)?;
         self.check_mtu(route.mtu)?;
         connection.qpn = offer.qpn;
         connection.retransmit_after += 2 * time(PACKET_LIFETIME);
@@ -30,7 +29,7 @@ impl Manager {
             responder_resources: offer.responder_resources.min(self.config.read_depth),
             initiator_depth: offer.initiator_depth.min(self.config.read_depth),
             remote_response_timeout: RESPONSE_TIMEOUT,
-            transport_code: u8::from(!route.reliable),
+            ece_vendor: offer.ece.vendor,
             flow_control: offer.flow_control,
             starting_psn: offer.receive_psn,
             local_response_timeout: RESPONSE_TIMEOUT,
@@ -49,11 +48,14 @@ impl Manager {
             hop_limit: HOP_LIMIT,
             ack_timeout: Error::unless_within("ACK timeout", route.ack_timeout, 31)?,
             private: header.with(offer.private)?,
-            ..Req::default()
+            ..Req::default().with_transport(route.transport)
         };
         let (id, mad) = (
             connection.id,
-            Mad::new(connection.transaction, connection.req),
+            Mad {
+                ece_options: offer.ece.options,
+                ..Mad::new(connection.transaction, connection.req)
+            },
         );
         self.send_with_retries(now, connection, State::ReqSent, mad);
         Ok(id)
@@ -110,11 +112,11 @@ impl Manager {
             _ => return Err(arrival.untimely(&connection)),
         }
         connection.remote_id = rep.local_id;
-        connection.peer_qpn = rep.qpn;
+        connection.peer_qpn = rep.qpn_for(&connection.req);
         connection.last_sent = None;
-        match self.check_rep(arrival.now, &connection, rep) {
+        match self.check_rep(arrival, &connection, rep) {
             Ok(accepted) => {
-                let key = Key::Qp(connection.peer, rep.guid, rep.qpn);
+                let key = Key::Qp(connection.peer, rep.guid, connection.peer_qpn);
                 self.table.assign(key, &mut connection);
                 self.table.assign(
                     Key::Id(connection.peer, rep.guid, rep.local_id),
@@ -144,14 +146,15 @@ impl Manager {
 
     fn check_rep(
         &mut self,
-        now: Duration,
+        arrival: &Arrival,
         connection: &Connection,
         rep: &Rep,
     ) -> Result<Event, Objection> {
-        self.check_peer_qp(now, connection.peer, rep.guid, rep.qpn)?;
+        self.check_peer_qp(arrival.now, connection.peer, rep.guid, connection.peer_qpn)?;
         // Its depth is accepted even if it is more than we offered, as a stock perftest server's is.
         let mut attributes = qp_attributes(&connection.req, rep)?.active;
         attributes.max_rd_atomic = attributes.max_rd_atomic.min(self.config.read_depth);
+        attributes.peer_ece.options = arrival.ece_options;
         Ok(Event::Accepted {
             id: connection.id,
             attributes,

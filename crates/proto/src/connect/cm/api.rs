@@ -5,7 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::Duration;
 
 use super::Ending;
-use crate::wire::cm::{CommId, MANAGEMENT_QKEY, Mad, QpAttributes, ServiceId};
+use crate::wire::cm::{CommId, Ece, MANAGEMENT_QKEY, Mad, PortSpace, QpAttributes, ServiceId};
 use crate::wire::{Deth, Headers, Mtu, Opcode, Psn, Qpn, Transport};
 
 /// The settings of a [`Manager`](super::Manager).
@@ -26,6 +26,8 @@ pub struct Config {
     /// How long a REQ or a SIDR_REQ that finds no listener is retried. Stock servers tell their
     /// client to connect before they listen.
     pub listener_timeout: Duration,
+    /// Whether a REQ may ask for XRC.
+    pub has_xrc: bool,
 }
 
 impl Config {
@@ -38,6 +40,7 @@ impl Config {
             max_connections: 1 << 17,
             id_prefix: None,
             listener_timeout: Duration::ZERO,
+            has_xrc: false,
         }
     }
 }
@@ -64,6 +67,8 @@ pub struct Offer<'a> {
     pub rnr_retry: u8,
     pub flow_control: bool,
     pub srq: bool,
+    /// Zero turns a vendor's options off.
+    pub ece: Ece,
     pub private: &'a [u8],
 }
 
@@ -78,6 +83,10 @@ impl Offer<'_> {
             rnr_retry: 7,
             flow_control: false,
             srq: false,
+            ece: Ece {
+                vendor: 0,
+                options: 0,
+            },
             private: &[],
         }
     }
@@ -89,7 +98,8 @@ pub struct Route {
     /// With port 0, one is picked.
     pub source: SocketAddr,
     pub destination: SocketAddr,
-    pub reliable: bool,
+    pub space: PortSpace,
+    pub transport: Transport,
     pub mtu: Mtu,
     pub traffic_class: u8,
     /// For both queue pairs.
@@ -104,7 +114,8 @@ impl Route {
         Route {
             source: SocketAddr::new(source, 0),
             destination,
-            reliable: true,
+            space: PortSpace::Tcp,
+            transport: Transport::Rc,
             mtu,
             traffic_class: 0,
             retry_count: 7,

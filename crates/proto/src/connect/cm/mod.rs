@@ -51,6 +51,7 @@ struct Arrival {
     source: IpAddr,
     destination: IpAddr,
     transaction: u64,
+    ece_options: u32,
     name: &'static str,
     sender_id: CommId,
     recipient_id: CommId,
@@ -143,8 +144,8 @@ impl Manager {
     ) -> Result<(), Refusal> {
         let Mad {
             transaction,
+            ece_options,
             message,
-            ..
         } = Mad::parse(mad).map_err(|bad| match mad {
             [1, class, ..] if *class != 0x07 => Refusal::OtherClass(*class),
             _ => bad.into(),
@@ -156,6 +157,7 @@ impl Manager {
             source,
             destination,
             transaction,
+            ece_options,
             name,
             sender_id,
             recipient_id,

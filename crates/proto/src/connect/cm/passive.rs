@@ -6,9 +6,10 @@ use std::time::Duration;
 use super::table::{Connection, Key};
 use super::*;
 use crate::wire::cm::{
-    IpHeader, PortSpace, Private, QpAttributes, Rej, Rep, Req, ServiceId, qp_attributes,
+    IpHeader, PortSpace, Private, QpAttributes, Rej, Rep, Req, ServiceId, UnusableReq,
+    qp_attributes,
 };
-use crate::wire::{DEFAULT_PKEY, Mtu, Psn, Qpn};
+use crate::wire::{DEFAULT_PKEY, Mtu, Psn, Qpn, Transport};
 
 const FULL_MEMBER: u16 = 0x8000;
 const FAILOVER_UNSUPPORTED: u8 = 1;
@@ -41,7 +42,10 @@ impl Manager {
         };
         let pair = qp_attributes(&connection.req, &rep).map_err(Objection::from)?;
         connection.qpn = offer.qpn;
-        let mad = Mad::new(connection.transaction, rep);
+        let mad = Mad {
+            ece_options: offer.ece.options,
+            ..Mad::new(connection.transaction, rep)
+        };
         self.send_with_retries(now, connection, State::RepSent, mad);
         Ok(pair.passive)
     }
@@ -55,14 +59,13 @@ impl Manager {
         }
     }
 
-    /// ECE stays zero, which turns a vendor's options off.
     fn rep(&self, id: CommId, req: &Req, offer: &Offer) -> Rep {
         let depth = self.config.read_depth;
         let has_alternate = !req.alternate_path.starts_with(&[0, 0]);
         Rep {
             local_id: id,
             remote_id: req.local_id,
-            qpn: offer.qpn,
+            ece_vendor: offer.ece.vendor,
             starting_psn: offer.receive_psn,
             // The peer issues this many unchecked, so more than it asked for can fail its device.
             responder_resources: offer
@@ -85,6 +88,7 @@ impl Manager {
             guid: self.guid,
             ..Rep::default()
         }
+        .with_qpn_for(req, offer.qpn)
     }
 
     pub(super) fn on_req(&mut self, arrival: &Arrival, req: &Req) -> Result<(), Refusal> {
@@ -111,10 +115,15 @@ impl Manager {
         self.check_peer_qp(arrival.now, arrival.source, req.guid, req.qpn)?;
         self.check_listener(req.service, PortSpace::Tcp)?;
         check_path(arrival, req)?;
-        self.check_mtu(req.transport_and_mtu()?.1)?;
+        let (transport, mtu) = req.transport_and_mtu()?;
+        if transport == Transport::Xrc && !self.config.has_xrc {
+            return Err(UnusableReq::Transport(req.transport_code).into());
+        }
+        self.check_mtu(mtu)?;
         let (mut connection, request) = self.incoming(arrival, req.service, &req.private)?;
         let any_offer = Offer::new(Qpn::default(), Psn::default());
-        let attributes = qp_attributes(req, &self.rep(request.id, req, &any_offer))?.passive;
+        let mut attributes = qp_attributes(req, &self.rep(request.id, req, &any_offer))?.passive;
+        attributes.peer_ece.options = arrival.ece_options;
         connection.req = *req;
         connection.peer_qpn = req.qpn;
         connection.max_retries = req.max_retries;

@@ -127,7 +127,7 @@ impl Requester {
             });
         }
         if self.queue.len() + self.slots.all >= qp.config.send_depth {
-            return Err(self.why_full(qp.config.send_depth, settings));
+            return Err(self.why_full(qp, settings));
         }
         let mut work = Work::new(qp, request, self.assigned)?;
         work.receives_before = self.credits.count_posted(work.takes_receive());
@@ -137,8 +137,11 @@ impl Requester {
     }
 
     #[cold]
-    fn why_full(&self, depth: usize, settings: &Settings) -> VerbError {
-        let queue = "send";
+    fn why_full(&self, qp: &Core, settings: &Settings) -> VerbError {
+        if qp.config.xrc_domain().is_some() {
+            return VerbError::XrcTargetSends;
+        }
+        let (queue, depth) = ("send", qp.config.send_depth);
         let will_free =
             self.slots.all > self.slots.unsignaled as usize || self.posted().any(|r| r.signaled);
         match (settings.polling_frees_slots, will_free) {

@@ -180,6 +180,7 @@ impl Work {
                 ..on(Op::ATOMIC_WRITE)
             },
         };
+        headers.srq_number = Some(self.request.srq_number);
         headers.bth.solicited = self.request.solicited && position.ends() && self.takes_receive();
         if let Some(to) = self
             .request

@@ -3,9 +3,11 @@
 mod execute;
 mod receives;
 mod responses;
+mod xrc;
 
 use receives::Receives;
 use responses::{Body, Responses};
+pub(super) use xrc::Progress;
 
 use super::group::Group;
 use super::keys::Accessor;
@@ -16,7 +18,7 @@ use super::{
 };
 use crate::rules::request::{REQUEST_CHECKS, keyed_target, psn_in_sequence};
 use crate::rules::{self, Facts, OpenMessage, ReadLoad, Refusal, Status, Violation};
-use crate::wire::{Aeth, Nak, Packet, Psn, Reth, Syndrome};
+use crate::wire::{Aeth, Nak, Packet, Psn, Reth, SrqNumber, Syndrome};
 
 /// The protection domain, receive queue and completion queue that serve one request. With XRC the
 /// request itself names them, so the responder never takes them from its queue pair.
@@ -31,7 +33,7 @@ pub(super) struct Scope {
 impl Scope {
     pub fn of_qp(config: &QpConfig) -> Scope {
         let srq = match config.receives {
-            ReceiveSource::Own { .. } => None,
+            ReceiveSource::Own { .. } | ReceiveSource::Xrc(_) => None,
             ReceiveSource::Shared(srq) => Some(srq),
         };
         Scope {
@@ -53,6 +55,8 @@ impl Scope {
 pub(super) struct Responder {
     /// That of the latest request.
     scope: Scope,
+    /// For XRC: what the latest request named.
+    srq_number: SrqNumber,
     expected: Psn,
     /// How many messages are finished.
     msn: u32,
@@ -71,6 +75,7 @@ impl Responder {
     pub fn new(config: &QpConfig, expected: Psn) -> Responder {
         Responder {
             scope: Scope::of_qp(config),
+            srq_number: SrqNumber::default(),
             expected,
             msn: 0,
             has_executed: false,
@@ -103,8 +108,9 @@ impl Responder {
         self.receives.held()
     }
 
-    pub fn free_slots(&mut self, group: &mut Group, count: usize) {
-        self.receives.free_slots(group, self.scope, count);
+    /// Of its own receive queue.
+    pub fn free_slots(&mut self, count: usize) {
+        self.receives.free_slots(count);
     }
 
     pub fn flush(&mut self, qp: &Core, group: &mut Group) {
@@ -135,12 +141,15 @@ impl Responder {
     pub fn handle_request(
         &mut self,
         context: &mut Context<'_>,
-        scope: Scope,
         path: &Path,
         packet: &Packet<'_>,
         facts: &mut Facts,
     ) -> Verdict {
-        self.scope = scope;
+        if let Some(number) = packet.headers.srq_number
+            && let Err(violation) = self.enter_srq(context, packet, number)
+        {
+            return self.refuse(context, packet, violation);
+        }
         let qp = context.qp;
         // Without retransmission, any new message is as good as the expected one.
         if !qp.is_connected() || (!qp.is_reliable() && packet.opcode().position().starts()) {
@@ -327,6 +336,7 @@ impl Responder {
         let has_receive = matches!(self.message, OpenMessage::Send { .. })
             || (packet.opcode().takes_receive() && !is_early);
         let status = match violation {
+            _ if violation.rule() == rules::Rule::SrqUnknown => return raise(context, violation),
             Violation::ReceiveTooSmall { .. } => Status::LocalLength,
             _ if violation.rule() == rules::Rule::LkeyInvalid => Status::LocalProtection,
             Violation::MemoryLost { is_local: true, .. } => Status::LocalProtection,
@@ -340,8 +350,7 @@ impl Responder {
 
 fn raise(context: &mut Context<'_>, violation: Violation) {
     let kind = match violation.refusal() {
-        Refusal::Fatal(Nak::InvalidRequest) => QpErrorKind::InvalidRequest,
-        Refusal::Fatal(Nak::RemoteAccess) => QpErrorKind::Access,
+        Refusal::Fatal(nak) => QpErrorKind::of(nak),
         _ => QpErrorKind::Fatal,
     };
     context.group.events.push_back(Event::QpError {

@@ -21,7 +21,7 @@ impl Receives {
     pub fn new(source: ReceiveSource) -> Receives {
         let own = match source {
             ReceiveSource::Own { depth } => Some(ReceiveQueue::new(depth)),
-            ReceiveSource::Shared(_) => None,
+            ReceiveSource::Shared(_) | ReceiveSource::Xrc(_) => None,
         };
         Receives { own, in_use: None }
     }
@@ -93,14 +93,14 @@ impl Receives {
             && let Some(queue) = self.queue_mut(group, scope)
         {
             queue.unpolled += 1;
-            completion.slots = 1;
+            (completion.slots, completion.srq) = (1, scope.srq);
         }
         completion
     }
 
-    pub fn free_slots(&mut self, group: &mut Group, scope: Scope, count: usize) {
-        if let Some(queue) = self.queue_mut(group, scope) {
-            queue.unpolled = queue.unpolled.saturating_sub(count);
+    pub fn free_slots(&mut self, count: usize) {
+        if let Some(own) = &mut self.own {
+            own.free_slots(count);
         }
     }
 

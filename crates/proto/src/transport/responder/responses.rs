@@ -248,9 +248,10 @@ impl Responses {
             return Ok(Sent::Nothing);
         };
         let (psn, aeth, route) = (response.psn, response.aeth, context.qp.route());
-        let headers = |opcode| Headers {
+        let transport = context.qp.config.transport;
+        let headers = |opcode: Opcode| Headers {
             aeth: Some(aeth),
-            ..Headers::new(opcode, context.qp.attributes.peer_qpn, psn)
+            ..Headers::new(opcode.on(transport), context.qp.attributes.peer_qpn, psn)
         };
         let Some(RequestResult {
             body: Body::Data { rest, starts },

@@ -178,9 +178,10 @@ fn only_the_listed_transitions_exist() {
         (SendError, &[Reset, ReadyToSend, Error]),
         (Error, &[Reset, Error]),
     ];
+    let config = Bench::new(Transport::Uc, |_| ()).config;
     for (from, allowed) in table {
         for (to, _) in table {
-            let refused = QpChange::to(to).target(Transport::Uc, from)
+            let refused = QpChange::to(to).target(&config, from)
                 == Err(VerbError::NoSuchTransition { from, to });
             assert_eq!(!refused, allowed.contains(&to), "{from} to {to}");
         }

@@ -29,6 +29,16 @@ pub struct QpAttributes {
     pub traffic_class: u8,
     /// Whether the peer may READ and use atomics. It may always WRITE.
     pub remote_read_and_atomic: bool,
+    /// The options are in the header of the peer's datagram, so [`qp_attributes`] leaves them 0.
+    pub peer_ece: Ece,
+}
+
+/// Enhanced connection establishment: options whose meaning a vendor defines.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Ece {
+    /// An OUI, or 0 for none.
+    pub vendor: u32,
+    pub options: u32,
 }
 
 /// The attributes of both queue pairs of a connection.
@@ -60,11 +70,13 @@ impl Req {
 
 pub fn qp_attributes(req: &Req, rep: &Rep) -> Result<QpPair, UnusableReq> {
     let (transport, mtu) = req.transport_and_mtu()?;
+    let ece_of = |vendor| Ece { vendor, options: 0 };
     let active = QpAttributes {
+        peer_ece: ece_of(rep.ece_vendor),
         transport,
         qpn: req.qpn,
         gid: req.local_gid,
-        peer_qpn: rep.qpn,
+        peer_qpn: rep.qpn_for(req),
         peer_gid: req.remote_gid,
         send_psn: rep.starting_psn,
         receive_psn: req.starting_psn,
@@ -80,7 +92,8 @@ pub fn qp_attributes(req: &Req, rep: &Rep) -> Result<QpPair, UnusableReq> {
         remote_read_and_atomic: rep.initiator_depth > 0,
     };
     let passive = QpAttributes {
-        qpn: rep.qpn,
+        peer_ece: ece_of(req.ece_vendor),
+        qpn: rep.qpn_for(req),
         gid: req.remote_gid,
         peer_qpn: req.qpn,
         peer_gid: req.local_gid,

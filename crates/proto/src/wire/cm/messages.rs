@@ -91,6 +91,7 @@ layout! {
         qkey: u32 = bytes(8, 4);
         qpn: Qpn = bytes(12, 3);
         ece_vendor: u32 = bytes(15, 1), bytes(19, 1), bytes(23, 1);
+        eecn: Qpn = bytes(16, 3);
         /// The PSN with which the *other* side must start sending.
         starting_psn: Psn = bytes(20, 3);
         responder_resources: u8 = bytes(24, 1);
@@ -175,12 +176,49 @@ impl Req {
         Mtu::from_code(self.mtu_code)
     }
 
-    /// `None` for RD and XRC.
+    /// `None` for RD.
     pub fn transport(&self) -> Option<Transport> {
         match self.transport_code {
             0 => Some(Transport::Rc),
             1 => Some(Transport::Uc),
+            3 if self.extended_transport == 1 => Some(Transport::Xrc),
             _ => None,
+        }
+    }
+
+    /// The reverse of [`Self::transport`].
+    pub fn with_transport(self, transport: Transport) -> Req {
+        let (transport_code, extended_transport) = match transport {
+            Transport::Uc => (1, 0),
+            Transport::Xrc => (3, 1),
+            _ => (0, 0),
+        };
+        Req {
+            transport_code,
+            extended_transport,
+            ..self
+        }
+    }
+}
+
+impl Rep {
+    /// Its sender's queue pair. For XRC that is in the field of the EE context.
+    pub fn qpn_for(&self, req: &Req) -> Qpn {
+        match req.transport() {
+            Some(Transport::Xrc) => self.eecn,
+            _ => self.qpn,
+        }
+    }
+
+    /// The reverse of [`Self::qpn_for`].
+    pub fn with_qpn_for(self, req: &Req, qpn: Qpn) -> Rep {
+        match req.transport() {
+            Some(Transport::Xrc) => Rep {
+                eecn: qpn,
+                srq: true,
+                ..self
+            },
+            _ => Rep { qpn, ..self },
         }
     }
 }

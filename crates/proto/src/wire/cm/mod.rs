@@ -11,7 +11,7 @@ mod tests;
 use std::fmt;
 
 pub use address::{BadIpHeader, IpHeader, PortSpace, ServiceId, flow_label};
-pub use attributes::{QpAttributes, UnusableReq, qp_attributes};
+pub use attributes::{Ece, QpAttributes, UnusableReq, qp_attributes};
 pub use layout::{Private, TooMuchPrivateData};
 pub use messages::{CommId, Drep, Dreq, Mra, Rej, Rep, Req, Rtu, SidrRep, SidrReq, Subject};
 pub use reason::{RejectReason, SidrStatus};

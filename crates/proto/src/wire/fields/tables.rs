@@ -128,6 +128,11 @@ pub const MAD: &[Row] = &[
     ("modifier", bytes(20, 4), Hex),
 ];
 
+const XRCETH: &[Row] = &[
+    ("reserved", bytes(0, 1), Hex),
+    ("SRQ number", bytes(1, 3), Both),
+];
+
 const DETH: &[Row] = &[
     ("Q_Key", bytes(0, 4), Hex),
     ("reserved", bytes(4, 1), Hex),
@@ -159,6 +164,7 @@ const FETH: &[Row] = &[
 
 pub fn of(extension: Extension) -> &'static [Row] {
     match extension {
+        Extension::Xrc => XRCETH,
         Extension::Deth => DETH,
         Extension::Reth => RETH,
         Extension::Atomic => ATOMIC,

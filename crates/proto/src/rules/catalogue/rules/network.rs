@@ -81,7 +81,7 @@ topic! {
     }
     TransportNotAnalysed {
         id: "transport.not-analysed", severity: Note,
-        summary: "The opcode is of RD, DC, XRC or a vendor's transport.",
+        summary: "The opcode is of RD, DC or a vendor's transport.",
         effect: "Only the frame and the ICRC are checked.",
         fix: "Nothing needs to change if that transport is meant. RC opcodes are below 0x20.",
     }

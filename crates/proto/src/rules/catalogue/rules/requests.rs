@@ -55,6 +55,12 @@ topic! {
         effect: "An RC responder sends NAK 0x61 and moves the queue pair to the error state.",
         fix: "End a READ request, an atomic or an ACK with the ICRC, right after its headers. An ATOMIC WRITE has exactly eight bytes.",
     }
+    SrqUnknown {
+        id: "srq.unknown", severity: Error,
+        summary: "An XRC request names no shared receive queue of the queue pair's XRC domain, or another than its message began with.",
+        effect: "softroce sends NAK 0x62 (remote access, status 10) and moves the queue pair to the error state. A NIC's NAK may differ.",
+        fix: "Send the SRQ number that the receiver announced, in every packet of a request.",
+    }
     RkeyUnknown {
         id: "rkey.unknown", severity: Error,
         summary: "The R_Key belongs to no region that this queue pair may use.",

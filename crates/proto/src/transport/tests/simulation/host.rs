@@ -215,7 +215,7 @@ impl Host {
                 ReceiveSource::Shared(srq) => {
                     self.engine.post_shared_receive(srq, request).unwrap()
                 }
-                ReceiveSource::Own { .. } => self.engine.post_receive(qpn, request).unwrap(),
+                _ => self.engine.post_receive(qpn, request).unwrap(),
             }
         }
         while self.can_post()
