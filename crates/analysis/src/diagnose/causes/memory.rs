@@ -37,7 +37,11 @@ pub fn rkey(actual: u32, region: &Region, params: &Parameters) -> Vec<Reason> {
             Reason::new(Cause::RkeyTruncated, detail)
         }),
     ];
-    reasons.into_iter().flatten().collect()
+    let is_unloaded = actual == 0 && reasons.iter().all(Option::is_none);
+    let zero = if_fits(is_unloaded, Cause::RkeyZero, || {
+        format!("the set-up gave key {right:#010x}, and the requests carry 0")
+    });
+    reasons.into_iter().chain([zero]).flatten().collect()
 }
 
 /// Whether an address may well be in a region of unknown length. perftest announces the middle

@@ -86,6 +86,7 @@ const OTHERS: &[Mistake] = {
         Mistake("psn.read-not-reserved", "pw", Requests(|_, all| renumber(all, |_| 1))),
         Mistake("rkey.byte-swapped", "k", Target(|_, _, t| t.rkey = t.rkey.swap_bytes())),
         Mistake("rkey.truncated", "k", Target(|_, _, t| t.rkey &= 0xffff)),
+        Mistake("rkey.zero", "k", Target(|_, _, reth| reth.rkey = 0)),
         Mistake("rkey.own-side", "k?", Target(|s, _, t| t.rkey = s.client.rkey)),
         Mistake("rkey.stale", "k?<", Target(|_, old, t| t.rkey = old.server.rkey)),
         Mistake("va.truncated", "v", Target(|_, _, t| t.va &= 0xffff_ffff)),

@@ -81,6 +81,11 @@ topic! {
         summary: "the R_Key is truncated",
         fix: "Keep all 32 bits.",
     }
+    RkeyZero {
+        id: "rkey.zero", rules: RKEY,
+        summary: "the R_Key is 0",
+        fix: "Look for a register that is never loaded from the set-up.",
+    }
     RkeyOwnSide {
         id: "rkey.own-side", rules: RKEY,
         summary: "the R_Key is the sender's own",
