@@ -26,7 +26,10 @@ mod run;
 use std::process::ExitCode;
 
 pub use requester::requester;
-pub use responder::{simulator::simulator, softroce_responder};
+pub use responder::{
+    simulator::{simulator, simulator_with_frames},
+    softroce_responder,
+};
 
 /// A RoCEv2 endpoint in user space that says why a packet was ignored.
 #[derive(Debug, clap::Parser)]

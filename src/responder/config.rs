@@ -3,9 +3,13 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use super::{Census, Expectation, Harness, Host, Peers, Responder, Scenario, Sessions};
+use super::{
+    Census, Cores, Delivery, Expectation, Harness, Host, Peers, Responder, Scenario, Sessions,
+    Streams,
+};
 use crate::connect::cm::{self, Listen};
-use crate::connect::spec::Declared;
+use crate::connect::handshake::cores::HandshakeSpec;
+use crate::connect::spec::{Declared, StreamSpec};
 use crate::endpoint::events::Reader;
 use crate::endpoint::faults::Faults;
 use crate::endpoint::framer::Marking;
@@ -28,6 +32,10 @@ pub struct Config {
     pub contents: Option<Arc<[u8]>>,
     /// Every frame is kept whole, as a recording needs it.
     pub whole_frames: bool,
+    /// The core whose host we are.
+    pub handshake: Option<HandshakeSpec>,
+    pub stream: Option<StreamSpec>,
+    pub delivery: Option<Delivery>,
 }
 
 impl Config {
@@ -41,6 +49,9 @@ impl Config {
             expectation: Expectation::default(),
             contents: None,
             whole_frames: false,
+            handshake: None,
+            stream: None,
+            delivery: None,
         }
     }
 
@@ -69,6 +80,8 @@ impl Config {
             sessions: Sessions::new(self.expectation, self.contents.clone()),
             census: Census::default(),
             harness,
+            cores: self.handshake.clone().map(Cores::new).map(Box::new),
+            streams: Streams::new(self.stream, self.delivery.clone()),
             has_segment: false,
         };
         (responder, reader)

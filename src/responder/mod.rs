@@ -5,6 +5,7 @@
 mod census;
 mod config;
 mod connections;
+mod cores;
 mod expectation;
 mod handshake;
 mod harness;
@@ -15,22 +16,27 @@ mod perftest;
 mod roles;
 mod server;
 mod sessions;
+mod streams;
 #[cfg(test)]
 mod tests;
 
+use std::io;
 use std::net::IpAddr;
 use std::time::Duration;
 
 pub use census::Census;
 pub use config::Config;
+pub use cores::Cores;
 pub use expectation::{Expectation, TestName};
 pub use harness::{Harness, Scenario};
 pub use host::Host;
 pub use peers::Peers;
 pub use server::{Handshakes, Limits, Server};
 pub use sessions::Sessions;
+pub use streams::{Consumer, Delivery, Streams};
 
 use crate::endpoint::events::Notice;
+use crate::endpoint::stack::TcpServer;
 use crate::endpoint::{Application, Endpoint, Judged, Traffic};
 use crate::link::Problem;
 use crate::report::live::Totals;
@@ -45,6 +51,8 @@ pub struct Responder {
     pub sessions: Sessions,
     pub census: Census,
     pub harness: Option<Box<Harness>>,
+    pub cores: Option<Box<Cores>>,
+    pub streams: Streams,
     /// A TCP segment waits in our own stack.
     has_segment: bool,
 }
@@ -68,7 +76,14 @@ impl Responder {
     pub fn poll_timeout(&self) -> Option<Duration> {
         let of_harness = self.harness.as_ref().and_then(|it| it.poll_timeout());
         let of_endpoint = self.host.target.endpoint.poll_timeout();
-        of_harness.into_iter().chain(of_endpoint).min()
+        let of_cores = self
+            .cores
+            .as_ref()
+            .and_then(|it| it.poll_timeout(&self.host));
+        [of_harness, of_endpoint, of_cores]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// Runs the timers that have ended.
@@ -76,6 +91,9 @@ impl Responder {
         self.endpoint().events.set_time(now);
         if self.poll_timeout().is_some_and(|time| time <= now) {
             self.handle_timeout(now);
+            if let Some(cores) = &mut self.cores {
+                cores.handle_timeout(now, &mut self.host, &mut self.streams);
+            }
             self.sessions.after_engine(now, &mut self.host);
         }
     }
@@ -91,8 +109,23 @@ impl Responder {
         let network = &mut self.endpoint().network;
         if let Some(mut tcp) = network.lend_stack() {
             // Our own stack refuses no client.
-            self.sessions.serve_tcp(now, &mut self.host, &mut *tcp).ok();
+            self.serve_tcp(now, &mut *tcp).ok();
             self.endpoint().network.take_back_stack(now, tcp);
+        }
+    }
+
+    /// Accepts, reads and answers TCP clients, as far as that is possible without waiting.
+    pub fn serve_tcp(&mut self, now: Duration, tcp: &mut dyn TcpServer) -> io::Result<()> {
+        match self.cores.as_mut().filter(|cores| cores.spec.kind.is_tcp) {
+            Some(cores) => cores.serve_tcp(now, (&mut self.host, &mut self.streams), tcp),
+            None => self.sessions.serve_tcp(now, &mut self.host, tcp),
+        }
+    }
+
+    /// Tells the cores of `--handshake` to stop sending.
+    pub fn stop_cores(&mut self, now: Duration) {
+        if let Some(cores) = &mut self.cores {
+            cores.stop(now, &mut self.host, &mut self.streams);
         }
     }
 
@@ -103,6 +136,7 @@ impl Responder {
 
     /// Ends the event stream.
     pub fn finish(&mut self) -> Totals {
+        self.stop_cores(self.host.target.endpoint.events.clock());
         let endpoint = &mut self.host.target.endpoint;
         let of_harness = self.harness.as_mut().map(|it| it.finish(endpoint));
         self.host.peers.finish(&mut endpoint.events);
@@ -112,6 +146,7 @@ impl Responder {
                 _ => Vec::new(),
             },
             of_harness: of_harness.unwrap_or_default(),
+            stream: self.streams.finish(&mut endpoint.events),
             ..Totals::of(endpoint)
         };
         endpoint.events.close();
@@ -139,30 +174,38 @@ impl Application for Responder {
     fn assess(&mut self, now: Duration, judged: &mut Judged<'_>) {
         self.host.target.assess(now, judged);
         if let Some(harness) = &mut self.harness {
-            harness.assess(now, judged, &mut self.host.target);
+            harness.assess(now, judged, &mut self.host.target, &self.streams);
         }
         self.host.pass_news();
     }
 
     #[inline]
     fn react(&mut self, now: Duration, judged: &Judged<'_>) {
+        self.streams.assess(judged, &mut self.host.target);
+        (self.cores.iter_mut()).for_each(|cores| cores.note_packet(judged));
         self.sessions.after_packet(now, &mut self.host, judged);
     }
 
     fn note_loss(&mut self) {
         self.host.target.note_loss();
+        self.streams.note_loss();
         self.harness.iter_mut().for_each(|it| it.lost_frames());
     }
 
     fn note_other(&mut self, frame: &Frame<'_>, is_for_own_stack: bool) {
         self.has_segment |=
             is_for_own_stack && matches!(frame.content, crate::wire::Content::Tcp(_));
-        if self.endpoint().tally.packets() == 0 {
+        let is_set_up = (self.cores.as_mut())
+            .is_some_and(|cores| cores.take_frame(frame, &mut self.host, &mut self.streams));
+        if !is_set_up && self.endpoint().tally.packets() == 0 {
             self.census.count(frame, self.host.target.identity());
         }
     }
 
     fn watch(&mut self, now: Duration, traffic: Traffic<'_>) {
+        if matches!(traffic, Traffic::Struck(_)) {
+            self.streams.note_injected_loss();
+        }
         if let Some(harness) = &mut self.harness {
             harness.watch(now, traffic, &mut self.host.target.endpoint);
         }

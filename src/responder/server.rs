@@ -79,6 +79,12 @@ impl Server {
     ) -> io::Result<Server> {
         let port = link.attach(responder.endpoint(), runtime);
         port.with_link(|link| link.set_filter(Filter::Everything))?;
+        let has_own_stack = responder.endpoint().network.stack().is_some();
+        if let Some((cores, interface)) = responder.cores.as_mut().zip(port.interface.as_ref())
+            && !has_own_stack
+        {
+            (cores.open_socket(interface)).map_err(|it| io::Error::other(it.to_string()))?;
+        }
         let mut server = Server {
             responder,
             limits: Limits::default(),
@@ -128,6 +134,8 @@ impl Server {
     /// Takes what had arrived when we were told to stop, and lets the last answers leave.
     fn stop(&mut self, budget: usize) {
         let stopped = self.port.now();
+        self.responder.stop_cores(stopped);
+        self.responder.streams.signalled = self.limits.signalled.clone();
         let stopped_at = UNIX_EPOCH + self.port.runtime.epoch() + stopped;
         while self.exchange_frames(self.port.now(), budget) > 0 {
             // However long a full ring takes, since an error may wait at its end.
@@ -185,8 +193,15 @@ impl Server {
         self.next_chores = now + self.port.runtime.scaled(CHORES);
         self.take_link_events();
         self.responder.serve_own_stack(now);
-        let Responder { host, sessions, .. } = &mut self.responder;
-        let served = (self.handshakes.as_mut()).map(|tcp| sessions.serve_tcp(now, host, tcp));
+        let served = (self.handshakes.as_mut()).map(|tcp| self.responder.serve_tcp(now, tcp));
+        let Responder {
+            host,
+            sessions,
+            cores,
+            streams,
+            ..
+        } = &mut self.responder;
+        (cores.iter_mut()).for_each(|cores| cores.serve_socket(now, host, streams));
         if now >= self.next_tick {
             self.next_tick = now + self.port.runtime.scaled(TICK);
             if let Some(Err(error)) = served {
@@ -205,7 +220,12 @@ impl Server {
     }
 
     fn follow_link(&mut self, event: LinkEvent) {
-        let Responder { host, sessions, .. } = &mut self.responder;
+        let Responder {
+            host,
+            sessions,
+            cores,
+            ..
+        } = &mut self.responder;
         let notice = match event {
             LinkEvent::Down => Notice::note("the link is down; waiting for it"),
             LinkEvent::Up => Notice::note("the link is up"),
@@ -220,6 +240,7 @@ impl Server {
         if matches!(event, LinkEvent::Down | LinkEvent::Removed) {
             host.set_up_or_warn(Setup::LinkDropped);
             sessions.link_dropped();
+            (cores.iter_mut()).for_each(|cores| cores.start_again(self.port.now()));
         }
         if let (LinkEvent::Recreated, Some(tcp)) = (event, &mut self.handshakes) {
             tcp.rebind().unwrap_or_else(|error| {
@@ -227,6 +248,13 @@ impl Server {
                     "handshakes are no longer served: {error}"
                 )))
             });
+        }
+        if let (LinkEvent::Recreated, Some(cores), Some(interface)) =
+            (event, cores, &self.port.interface)
+            && cores.socket.is_some()
+            && let Err(problem) = cores.open_socket(interface)
+        {
+            host.say(notice_of(&problem));
         }
         self.send_error = None;
         self.analyse();
@@ -265,7 +293,9 @@ impl Server {
     /// Until RoCE comes, says from time to time what does.
     fn watch_for_roce(&mut self, now: Duration) {
         if self.endpoint().tally.packets() > 0 {
-            if std::mem::take(&mut self.hears_everything) {
+            // A core's set-up may go on, and the filter keeps its datagrams out.
+            let needs_all = (self.responder.cores.as_ref()).is_some_and(|it| it.socket.is_none());
+            if std::mem::take(&mut self.hears_everything) && !needs_all {
                 // Without the filter there is only more to read.
                 (self.port.with_link(|link| link.set_filter(Filter::Related))).ok();
             }
@@ -353,7 +383,12 @@ impl Node for Server {
     }
 
     fn second_fd(&self) -> Option<BorrowedFd<'_>> {
-        self.handshakes.as_ref().map(AsFd::as_fd)
+        let of_cores = self
+            .responder
+            .cores
+            .as_ref()
+            .and_then(|it| it.socket.as_ref());
+        (of_cores.map(|it| it.0.as_fd())).or(self.handshakes.as_ref().map(AsFd::as_fd))
     }
 }
 

@@ -8,7 +8,7 @@ use std::time::{Duration, UNIX_EPOCH};
 use softroce_proto::pace::PaceMeter;
 
 use super::{Config, End, Start};
-use crate::connect::handshake;
+use crate::connect::handshake::cores::{HandshakeSpec, tcp_port};
 use crate::endpoint::events::Reader;
 use crate::endpoint::stack::{OwnStack, own_mac};
 use crate::endpoint::{Application, LowerHeaders, Medium, Received};
@@ -61,6 +61,21 @@ impl Simulator {
         is_quiet: bool,
         outputs: impl FnOnce(Terminal) -> Result<Outputs, String>,
     ) -> Result<Simulator, String> {
+        if let Some(HandshakeSpec { kind, .. }) = config.handshake {
+            if start == Start::Bth || kind.is_tcp && start != Start::Ethernet {
+                let layers = if kind.is_tcp {
+                    "ethernet"
+                } else {
+                    "ethernet or ip"
+                };
+                return Err(format!(
+                    "--handshake {} needs frames that start at {layers}",
+                    kind.name
+                ));
+            } else if !addresses.iter().any(IpAddr::is_ipv4) {
+                return Err("--handshake needs an IPv4 address for us: give --ip".to_owned());
+            }
+        }
         let seed = config.declared.bench.seed.unwrap_or(0);
         let (mut responder, events) = config.build(Mtu::Mtu4096, seed, None);
         let mac = (addresses.first().copied().map(own_mac)).filter(|_| start == Start::Ethernet);
@@ -70,7 +85,7 @@ impl Simulator {
             let problem = |bad| crate::link::Problem::from(bad).to_string();
             let (mut stack, vlans) = (Box::new(stack.map_err(problem)?), Vlans::NONE);
             if config.declared.qps.is_empty() {
-                stack.listen(handshake::PORT);
+                stack.listen(tcp_port(config.handshake.as_ref()));
             }
             (responder.endpoint().network).set_medium(Medium::Own { stack, vlans });
         }
@@ -126,6 +141,13 @@ impl Simulator {
             .memory
             .write(offset, data)
             .map_err(|full| full.to_string())
+    }
+
+    /// The frames of streams that have ended since the last call, as `--deliver` writes them.
+    /// It needs a [`Config::delivery`] that has no consumer.
+    pub fn take_frames(&self) -> Result<Vec<u8>, String> {
+        let why = "frames are kept only with --stream or --handshake, and without --deliver";
+        (self.responder.streams.take_records()).ok_or_else(|| why.to_owned())
     }
 
     /// Whether `--suite` has run its last scenario.

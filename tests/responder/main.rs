@@ -11,5 +11,6 @@ mod marking;
 mod probe;
 mod scripts;
 mod signals;
+mod streams;
 mod trust;
 mod tunnels;

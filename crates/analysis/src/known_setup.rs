@@ -100,6 +100,7 @@ impl KnownSetup {
             Origin::Adopted => diagnose::Origin::Adopted,
             Origin::Perftest => diagnose::Origin::Handshake(Tool::Perftest),
             Origin::Pingpong => diagnose::Origin::Handshake(Tool::Pingpong),
+            Origin::Core(kind) => diagnose::Origin::Handshake(Tool::Core(kind)),
             // The analyser sees the CM messages itself.
             Origin::Cm if plan.spec.transport != Transport::Ud => return,
             Origin::Cm => diagnose::Origin::Cm,
@@ -107,6 +108,7 @@ impl KnownSetup {
         };
         connection.transport.take_if(|_| !plan.transport_known);
         connection.ends[OURS].address = plan.local;
+        (connection.ends[THEIRS].first_psn).take_if(|_| !plan.has_first_psn());
         connection.ends[THEIRS]
             .regions
             .extend(plan.peer_memory.map(|(va, rkey)| Region::at(rkey, va)));

@@ -8,9 +8,9 @@ use crate::cli::declared::DeclaredArgs;
 use crate::cli::exit::Failure;
 use crate::cli::faults::HarnessArgs;
 use crate::cli::marking::MarkingArgs;
-use crate::connect::handshake;
-use crate::connect::spec::{self, Declared, parse_port};
-use crate::responder::{Config, Expectation, Limits, TestName};
+use crate::connect::handshake::cores::HandshakeSpec;
+use crate::connect::spec::{self, Declared, StreamSpec, parse_port};
+use crate::responder::{Config, Delivery, Expectation, Limits, TestName};
 use crate::target::Policy;
 use crate::wire::{MAX_MESSAGE, Mtu, Qpn, ROCE_PORT, Transport};
 
@@ -70,6 +70,14 @@ pub struct Arguments {
     #[command(flatten)]
     pub harness: HarnessArgs,
 
+    /// Be the host of an FPGA core, with its own set-up: feroce,ip=ADDRESS, holoscan,size=BYTES or coyote
+    ///
+    /// feroce: ip=, op=write|write-imm|send|send-imm|none, size=, count=, gap=, len=, psn=.
+    /// holoscan: size=, ip=, slots=, payload=, sensor=, port=. coyote: len=.
+    /// Each also takes qpn=, rkey= and va= in place of the numbers that we pick.
+    #[arg(long, value_name = "SPEC", help_heading = CLIENTS)]
+    pub handshake: Option<HandshakeSpec>,
+
     /// Where to take handshakes: ADDRESS, PORT or ADDRESS:PORT [default: port 18515 of the interface, unless --qp is given]
     #[arg(long, value_name = "WHERE", value_parser = parse_listen, help_heading = CLIENTS)]
     pub listen: Option<Listen>,
@@ -114,6 +122,28 @@ pub struct Arguments {
     #[arg(long, help_heading = CLIENTS)]
     read_retry_first: bool,
 
+    /// Report each frame of a stream as whole, damaged or lost: messages, or frames that end with an immediate
+    ///
+    /// frames,size=BYTES describes a ring, with stride=, slots= and va=.
+    /// metadata=BYTES at the end of a packet with an immediate are not data.
+    #[arg(long, value_name = "SPEC", help_heading = STREAMS)]
+    pub stream: Option<StreamSpec>,
+
+    /// Write each frame, after a line of JSON, to a file or a pipe; - is standard output, and DIR/ gets a file for each
+    #[arg(long, value_name = "PATH", help_heading = STREAMS)]
+    pub deliver: Option<PathBuf>,
+
+    /// Write only the frames' data there, with no JSON
+    #[arg(long, requires = "deliver", help_heading = STREAMS)]
+    pub raw: bool,
+
+    /// How much may wait for a slow consumer, and the longest frame. Beyond that, frames are counted as our loss
+    #[arg(long, value_name = "SIZE", default_value = "256M", value_parser = |text: &str| spec::parse_count(text, 1 << 40), help_heading = STREAMS)]
+    pub deliver_buffer: u64,
+
+    #[arg(skip)]
+    pub delivery: Option<Delivery>,
+
     /// Write one JSON event a line; - is standard output
     #[arg(long, value_name = "FILE", help_heading = OUTPUT)]
     pub json: Option<PathBuf>,
@@ -140,12 +170,13 @@ pub struct Arguments {
 }
 
 const CLIENTS: &str = "Clients without --qp";
+const STREAMS: &str = "Streams";
 const OUTPUT: &str = "Output";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Listen {
     pub address: Option<IpAddr>,
-    pub port: u16,
+    pub port: Option<u16>,
 }
 
 /// A prefix length, as `ip address` wants it, is of no use here and does no harm.
@@ -160,17 +191,17 @@ fn parse_listen(text: &str) -> Result<Listen, String> {
     if let Ok(both) = text.parse::<SocketAddr>() {
         return Ok(Listen {
             address: Some(both.ip()),
-            port: parse_port(&both.port().to_string())?,
+            port: Some(parse_port(&both.port().to_string())?),
         });
     }
     let address = spec::parse_address(text.trim_matches(['[', ']'])).map(|address| Listen {
         address: Some(address),
-        port: handshake::PORT,
+        port: None,
     });
     let port = |_| {
         parse_port(text.trim_start_matches(':')).map(|port| Listen {
             address: None,
-            port,
+            port: Some(port),
         })
     };
     address
@@ -187,6 +218,13 @@ impl Arguments {
 
     /// The responder that the options describe, but for its link.
     pub fn config(&mut self, mut declared: Declared) -> Result<Config, Failure> {
+        if self.handshake.is_some() && !declared.is_empty() {
+            return Err(
+                "--handshake picks the QP and the region, so leave out --qp and --mr; \
+                its qpn=, rkey= and va= set their numbers"
+                    .into(),
+            );
+        }
         let suite;
         (declared.bench, suite) = std::mem::take(&mut self.harness).spec(&declared.bench)?;
         let read = |path: &Path| {
@@ -201,6 +239,9 @@ impl Arguments {
             expectation: self.expectation(),
             contents: self.load.as_deref().map(read).transpose()?.map(Into::into),
             whole_frames: self.pcap.is_some(),
+            handshake: self.handshake.clone(),
+            stream: self.stream,
+            delivery: self.delivery.clone(),
         })
     }
 

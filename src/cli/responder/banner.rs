@@ -49,10 +49,18 @@ pub fn print(
             describe_region(&RegionPlan::declared(region.clone()))
         ));
     }
+    let core = arguments.handshake.as_ref();
     if let Some(place) = listening {
-        terminal.line(format_args!(
-            "  perftest and pingpong clients connect to TCP {place}"
-        ));
+        let of_core = core.filter(|it| it.kind.is_tcp).map(|it| it.kind.title);
+        let clients = of_core.unwrap_or("perftest and pingpong");
+        terminal.line(format_args!("  {clients} clients connect to TCP {place}"));
+    }
+    if let Some(core) = core.filter(|it| !it.kind.is_tcp) {
+        let (title, port) = (core.kind.title, core.kind.port);
+        terminal.line(match core.ip {
+            Some(ip) => format!("  we set up the {title} core at {ip}"),
+            None => format!("  we set up the first {title} core that sends to UDP port {port}"),
+        });
     }
     if declared.qps.is_empty() {
         terminal.line("  CM clients, such as rping, connect to any port");

@@ -1,6 +1,6 @@
 //! The responder's files: checked before it starts, and emptied only once it has.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -9,8 +9,11 @@ use crate::cli::exit::Failure;
 use crate::cli::output::{self, Output, duplicate};
 use crate::connect::spec::Declared;
 use crate::report::live::{Outputs, Sink, Terminal};
+use crate::responder::{Consumer, Delivery};
 
 const STANDARD_OUTPUT: &str = "-";
+/// In the directory of `--deliver`.
+const INDEX: &str = "index.jsonl";
 
 #[derive(Debug)]
 enum Destination {
@@ -18,10 +21,23 @@ enum Destination {
     File(Output),
 }
 
+impl Destination {
+    fn begin(self) -> Result<(PathBuf, File), Failure> {
+        Ok(match self {
+            Destination::File(output) => (output.path().to_owned(), output.begin()?),
+            Destination::StandardOutput => (STANDARD_OUTPUT.into(), duplicate(io::stdout())?),
+        })
+    }
+}
+
 #[derive(Debug)]
 pub struct Files {
     json: Option<Destination>,
     pcap: Option<Destination>,
+    frames: Option<Destination>,
+    frame_directory: Option<PathBuf>,
+    is_raw: bool,
+    delivery: Option<Delivery>,
     dumps: Vec<Output>,
     dump_directory: Option<PathBuf>,
 }
@@ -38,6 +54,10 @@ impl Files {
             guard.dump_directory(directory)?;
         }
         let dumps = guard.regions(&declared)?;
+        let frame_directory = frame_directory(arguments)?;
+        let index = frame_directory.as_ref().map(|path| path.join(INDEX));
+        let has_consumer = arguments.deliver.is_some();
+        arguments.delivery = has_consumer.then(|| Delivery::new(arguments.deliver_buffer, true));
         let mut open = |option, path: &Option<PathBuf>| match path.as_deref() {
             Some(path) if path == Path::new(STANDARD_OUTPUT) => {
                 Ok(Some(Destination::StandardOutput))
@@ -47,24 +67,36 @@ impl Files {
         let files = Files {
             json: open("--json", &arguments.json)?,
             pcap: open("--pcap", &arguments.pcap)?,
+            frames: open("--deliver", &index.or(arguments.deliver.clone()))?,
+            frame_directory,
+            is_raw: arguments.raw,
+            delivery: arguments.delivery.clone(),
             dumps,
             dump_directory: arguments.dump.clone(),
         };
-        if files.users_of_standard_output() > 1 {
-            return Err("--json and --pcap cannot both have standard output; name a file".into());
+        if let [one, other, ..] = files.users_of_standard_output()[..] {
+            let why = format!("{one} and {other} cannot both have standard output; name a file");
+            return Err(why.into());
         }
         Ok((files, declared))
     }
 
-    pub fn users_of_standard_output(&self) -> usize {
-        let both = [&self.json, &self.pcap].into_iter();
-        both.filter(|it| matches!(it, Some(Destination::StandardOutput)))
-            .count()
+    /// The options that name it.
+    pub fn users_of_standard_output(&self) -> Vec<&'static str> {
+        let all = [
+            ("--json", &self.json),
+            ("--pcap", &self.pcap),
+            ("--deliver", &self.frames),
+        ];
+        let users = all
+            .into_iter()
+            .filter(|it| matches!(it.1, Some(Destination::StandardOutput)));
+        users.map(|(option, _)| option).collect()
     }
 
     /// Whether files are opened by name after the start.
     pub fn has_dumps(&self) -> bool {
-        self.dump_directory.is_some() || !self.dumps.is_empty()
+        self.dump_directory.is_some() || self.frame_directory.is_some() || !self.dumps.is_empty()
     }
 
     /// The last step of a start, so that one that fails has not emptied an earlier run's files.
@@ -73,11 +105,8 @@ impl Files {
         terminal: Terminal,
         mut sink: impl FnMut(&Path, File) -> io::Result<Sink>,
     ) -> Result<Outputs, Failure> {
-        let mut begin = |destination| -> Result<_, Failure> {
-            let (path, file) = match destination {
-                Destination::File(output) => (output.path().to_owned(), output.begin()?),
-                Destination::StandardOutput => (STANDARD_OUTPUT.into(), duplicate(io::stdout())?),
-            };
+        let mut begin = |destination: Destination| -> Result<_, Failure> {
+            let (path, file) = destination.begin()?;
             Ok((sink(&path, file)?, path))
         };
         let mut outputs = Outputs::new(terminal);
@@ -87,8 +116,52 @@ impl Files {
         if let Some((sink, path)) = self.pcap.map(&mut begin).transpose()? {
             outputs.record_to(&path, sink)?;
         }
+        if let Some((destination, delivery)) = self.frames.zip(self.delivery) {
+            let (path, file) = destination.begin()?;
+            let name = format!(
+                "--deliver {}",
+                self.frame_directory.as_ref().unwrap_or(&path).display()
+            );
+            let consumer = match self.frame_directory {
+                Some(path) => Consumer::Directory { path, index: file },
+                None if self.is_raw => Consumer::Raw(file),
+                None => Consumer::Records(file),
+            };
+            delivery.start(consumer, name)?;
+        }
         self.dumps.into_iter().for_each(Output::keep);
         (self.dump_directory.into_iter()).for_each(|directory| outputs.dump_to(directory));
         Ok(outputs)
+    }
+}
+
+/// Makes the directory that `--deliver` names, if it names one. Earlier frames are never replaced.
+fn frame_directory(arguments: &Arguments) -> Result<Option<PathBuf>, Failure> {
+    let is_directory = |path: &&PathBuf| {
+        let has_slash = path.as_os_str().as_encoded_bytes().ends_with(b"/");
+        has_slash || path.is_dir() && *path != Path::new(STANDARD_OUTPUT)
+    };
+    let Some(path) = arguments.deliver.as_ref().filter(is_directory) else {
+        return Ok(None);
+    };
+    let failure = |why: String| format!("--deliver {}: {why}", path.display());
+    if arguments.raw {
+        return Err(
+            failure("--raw is for a file or a pipe; a directory's frames are raw".into()).into(),
+        );
+    }
+    let entries = fs::create_dir_all(path).and_then(|()| fs::read_dir(path));
+    let mut names = entries
+        .map_err(|error| failure(error.to_string()))?
+        .flatten();
+    let is_frame = |name: &str| {
+        name.strip_suffix(".bin")
+            .is_some_and(|it| it.parse::<u64>().is_ok())
+    };
+    match names.any(|entry| is_frame(&entry.file_name().to_string_lossy())) {
+        true => {
+            Err(failure("it has frames of an earlier run; name another, or empty it".into()).into())
+        }
+        false => Ok(Some(path.clone())),
     }
 }

@@ -1,12 +1,12 @@
 //! Opens the link and the listener that the options ask for, and checks the set-up.
 
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use softroce_io::{Attachment, LinkOptions, Place, Runtime, Sharing};
 
 use super::arguments::{Arguments, Listen};
 use crate::cli::exit::Failure;
-use crate::connect::handshake;
+use crate::connect::handshake::cores::tcp_port;
 use crate::connect::spec::{Declared, QpSpec};
 use crate::endpoint::Medium;
 use crate::endpoint::events::Notice;
@@ -70,14 +70,12 @@ impl OpenLink {
             listening: None,
             problems,
         };
-        let usual = Listen {
-            address: None,
-            port: handshake::PORT,
-        };
+        let Listen { address, port } = arguments.listen.unwrap_or_default();
+        let port = port.unwrap_or(tcp_port(arguments.handshake.as_ref()));
         match arguments.listen {
-            Some(listen) => link.listen(&name, listen).map_err(Failure::with_fix)?,
+            Some(_) => (link.listen(&name, address, port)).map_err(Failure::with_fix)?,
             None if declared.qps.is_empty() => {
-                let problem = link.listen(&name, usual).err();
+                let problem = link.listen(&name, address, port).err();
                 link.problems.extend(problem.as_ref().map(notice_of));
             }
             None => {}
@@ -85,7 +83,7 @@ impl OpenLink {
         Ok(link)
     }
 
-    fn listen(&mut self, name: &str, Listen { address, port }: Listen) -> Result<(), Problem> {
+    fn listen(&mut self, name: &str, address: Option<IpAddr>, port: u16) -> Result<(), Problem> {
         self.handshakes = match (&mut self.attachment.medium, address) {
             (Medium::Own { stack, .. }, _)
                 if address.is_none_or(|address| stack.addresses().contains(&address)) =>

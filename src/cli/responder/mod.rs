@@ -43,7 +43,7 @@ fn run(mut arguments: Arguments) -> Outcome {
     let (signalled, mut streams) = (signals::watch()?, Streams::start()?);
     let log = streams.error.clone();
     let _log = tracing::subscriber::set_default(log::subscriber(move || log.clone()));
-    let lines = match files.users_of_standard_output() {
+    let lines = match files.users_of_standard_output().len() {
         0 => streams.out.clone(),
         _ => streams.error.clone(),
     };

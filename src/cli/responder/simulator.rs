@@ -6,6 +6,7 @@ use super::arguments::Arguments;
 use super::files::Files;
 use crate::cli::exit::{Failure, one_line};
 use crate::endpoint::framer::Marking;
+use crate::responder::Delivery;
 use crate::sim::{Bus, Simulator, Start, parse_start};
 
 const FOR_LINKS: [&str; 7] = [
@@ -20,10 +21,15 @@ const FOR_LINKS: [&str; 7] = [
 
 /// Frames begin at `ethernet`, `ip` or `bth`.
 pub fn simulator(options: &[String], starts_at: &str) -> Result<Simulator, String> {
-    open(options, starts_at).map_err(Failure::into_message)
+    open(options, starts_at, false).map_err(Failure::into_message)
 }
 
-fn open(options: &[String], starts_at: &str) -> Result<Simulator, Failure> {
+/// The same, but a stream's frames wait for [`Simulator::take_frames`] unless `--deliver` has them.
+pub fn simulator_with_frames(options: &[String], starts_at: &str) -> Result<Simulator, String> {
+    open(options, starts_at, true).map_err(Failure::into_message)
+}
+
+fn open(options: &[String], starts_at: &str, keeps_frames: bool) -> Result<Simulator, Failure> {
     let start = parse_start(starts_at)?;
     let names = options.iter().filter_map(|word| word.split('=').next());
     if let Some(name) = names.into_iter().find(|name| FOR_LINKS.contains(name)) {
@@ -39,6 +45,9 @@ fn open(options: &[String], starts_at: &str) -> Result<Simulator, Failure> {
         return Err("--tclass needs frames that start at ethernet or ip".into());
     }
     let (files, declared) = Files::open(&mut arguments)?;
+    if keeps_frames && (arguments.stream.is_some() || arguments.handshake.is_some()) {
+        (arguments.delivery).get_or_insert(Delivery::new(arguments.deliver_buffer, false));
+    }
     let (config, addresses) = (arguments.config(declared)?, arguments.ip);
     let begin = |terminal| {
         let outputs = files.begin(terminal, |_, file| Ok(Box::new(file)));

@@ -175,6 +175,7 @@ impl JsonLines {
             "peak": tally.peak.map(rate),
             "peak_without_loss": tally.peak_without_loss.map(rate),
             "instead_of_roce": totals.instead,
+            "stream": totals.stream,
             "findings": report.findings.iter().map(finding_json).collect::<Vec<_>>(),
         });
         self.write("summary", time, fields)

@@ -62,6 +62,28 @@ pub struct Totals {
     pub unlogged: u64,
     /// What the faults on demand and the payload checker came to.
     pub of_harness: Vec<String>,
+    pub stream: Option<StreamTotals>,
+}
+
+/// How many frames of all streams came in what state.
+#[derive(Clone, Debug, Default, serde::Serialize)]
+pub struct StreamTotals {
+    pub whole: u64,
+    pub damaged: u64,
+    pub lost: u64,
+    pub partial: u64,
+    /// Of the damaged and lost ones.
+    pub by_our_loss: u64,
+    /// They arrived, and the consumer did not get them.
+    pub undelivered: u64,
+    pub packets_lost: u64,
+    pub packets_late: u64,
+    /// The first frames that were not whole.
+    pub incomplete: Vec<serde_json::Value>,
+    #[serde(skip)]
+    pub has_error: bool,
+    #[serde(skip)]
+    pub output_failed: bool,
 }
 
 impl Totals {
@@ -74,6 +96,7 @@ impl Totals {
             instead: Vec::new(),
             unlogged: endpoint.events.unlogged(),
             of_harness: Vec::new(),
+            stream: None,
         }
     }
 
@@ -394,7 +417,8 @@ impl Reporter {
         Ending {
             found_errors: self.fell_short || !errors.is_empty(),
             errors,
-            output_failed: self.outputs.finish(),
+            output_failed: self.outputs.finish()
+                || totals.stream.is_some_and(|it| it.output_failed),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The responder's last words.
 
-use super::Totals;
+use super::{StreamTotals, Totals};
 use crate::diagnose::{Report, counted};
 use crate::endpoint::{Rate, Tally};
 use crate::rules::{Rule, Severity};
@@ -65,8 +65,40 @@ pub(super) fn lines(totals: &Totals, report: &Report) -> Vec<String> {
             .filter(is_shown)
             .map(|(name, count)| format!("  {name:<28}{count:>12}")),
     );
+    lines.extend(totals.stream.iter().flat_map(stream));
     lines.extend(totals.of_harness.iter().cloned());
     lines
+}
+
+fn stream(totals: &StreamTotals) -> impl Iterator<Item = String> {
+    let StreamTotals {
+        whole,
+        damaged,
+        lost,
+        ..
+    } = *totals;
+    let details = [
+        (totals.partial, "frame", "cut short by our start or stop"),
+        (totals.packets_lost, "packet", "lost"),
+        (totals.packets_late, "packet", "late or repeated"),
+        (
+            totals.by_our_loss,
+            "frame",
+            "damaged or lost by our ring or an injected fault, not by the sender",
+        ),
+        (
+            totals.undelivered,
+            "frame",
+            "not delivered: our loss, not the sender's",
+        ),
+    ];
+    let details = details.into_iter().filter(|(count, ..)| *count > 0);
+    let whole = counted(whole, "frame");
+    [format!(
+        "stream: {whole} whole, {damaged} damaged, {lost} lost"
+    )]
+    .into_iter()
+    .chain(details.map(|(count, noun, what)| format!("  {} {what}", counted(count, noun))))
 }
 
 fn packets(tally: &Tally) -> String {
@@ -142,6 +174,7 @@ mod tests {
                 instead: Vec::new(),
                 unlogged,
                 of_harness: Vec::new(),
+                stream: None,
             };
             totals.tally.lost += lost;
             let lines = lines(&totals, &report);

@@ -62,9 +62,17 @@ pub fn describe_qp(plan: &QpPlan) -> String {
         format!("{} unless its packets show another", QpSpec::DEFAULT_MTU),
         |mtu| mtu.to_string(),
     );
+    let psn = match plan.has_first_psn() {
+        true => format!("PSN {}", spec.psn),
+        false => "any PSN".to_owned(),
+    };
+    let answers = match spec.transport.is_reliable() || spec.peer_qpn.is_ordinary() {
+        true => format!(", answers to QP {}", spec.peer_qpn),
+        false => String::new(),
+    };
     format!(
-        "QP {}{transport}: expects PSN {} from {peer}, answers to QP {}, path MTU {mtu}",
-        spec.qpn, spec.psn, spec.peer_qpn
+        "QP {}{transport}: expects {psn} from {peer}{answers}, path MTU {mtu}",
+        spec.qpn
     )
 }
 
@@ -118,6 +126,9 @@ fn news(news: &News) -> Option<Notice> {
         )),
         News::TooManyToAdopt { limit } => {
             Notice::warning(format!("{limit} QPs are adopted, and no more will be"))
+        }
+        News::TooManyKeys { limit } => {
+            Notice::warning(format!("{limit} keys are adopted, and no more will be"))
         }
         News::Settled {
             qpn,

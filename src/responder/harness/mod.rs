@@ -1,6 +1,7 @@
 //! What turns the responder into a test bench: the judgement of how the sender reacts to the
 //! endpoint's faults, and of its payload. See docs/faults.md.
 
+mod course;
 mod pattern;
 mod payload;
 mod suite;
@@ -9,6 +10,7 @@ use std::time::Duration;
 
 pub use suite::Scenario;
 
+use super::Streams;
 use crate::connect::spec::{BenchSpec, Class};
 use crate::diagnose::{Reaction, Recovery, counted};
 use crate::endpoint::events::{Event, Notice};
@@ -61,6 +63,7 @@ impl Harness {
     /// What we have not seen cannot be held against the sender.
     pub fn lost_frames(&mut self) {
         self.recovery.forget();
+        self.payload.iter_mut().for_each(Payload::lost_frames);
     }
 
     pub(super) fn watch(&mut self, now: Duration, traffic: Traffic<'_>, endpoint: &mut Endpoint) {
@@ -87,7 +90,13 @@ impl Harness {
     }
 
     /// Marks a packet that is out of order because of a fault of ours, and follows the requests.
-    pub(super) fn assess(&mut self, now: Duration, judged: &mut Judged<'_>, target: &mut Target) {
+    pub(super) fn assess(
+        &mut self,
+        now: Duration,
+        judged: &mut Judged<'_>,
+        target: &mut Target,
+        streams: &Streams,
+    ) {
         let Some(packet) = judged.packet() else {
             return;
         };
@@ -105,11 +114,14 @@ impl Harness {
         }
         if verdict.outcome == Outcome::Executed && Class::Request.holds(&packet.headers) {
             self.suite.iter_mut().for_each(|suite| suite.executed(now));
-            if let Some(notice) = self
-                .payload
-                .as_mut()
-                .and_then(|it| it.take(&packet, target))
-            {
+            let notice = self.payload.as_mut().and_then(|payload| {
+                let metadata = streams
+                    .spec_of(qpn)
+                    .map(|it| it.metadata)
+                    .filter(|len| *len > 0);
+                payload.take((judged.source, &packet), metadata, target)
+            });
+            if let Some(notice) = notice {
                 target.endpoint.events.notice(notice);
             }
         }

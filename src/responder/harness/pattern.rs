@@ -57,6 +57,17 @@ impl Pattern {
         }
     }
 
+    /// The pattern as it goes on from these bytes, and their offset in it.
+    pub fn resume(self, piece: &[u8], near: u64) -> Option<(Pattern, u64)> {
+        let PatternKind::Prbs { order, tap, .. } = self.kind else {
+            return Some((self, self.find(piece, near)?));
+        };
+        let seed = u32::from_be_bytes(*piece.first_chunk()?) >> (32 - order);
+        let kind = PatternKind::Prbs { order, tap, seed };
+        self.has(piece, near)
+            .then_some((Pattern { kind, ..self }, 0))
+    }
+
     /// The offset at which they belong, the one nearest to `near` if the pattern repeats.
     pub fn find(self, piece: &[u8], near: u64) -> Option<u64> {
         let (word, first, step): (Word, u64, u64) = match self.kind {

@@ -7,7 +7,7 @@ use super::findings::{Claim, Findings, Tally};
 use super::flows::FlowId;
 use super::integrity::Senders;
 use super::judge::Judge;
-use super::learn::{CmExchanges, TcpStreams};
+use super::learn::{CmExchanges, CoreExchanges, TcpStreams};
 use super::pauses::Egress;
 use super::stream::Seal;
 use super::surroundings::{self, Surroundings};
@@ -44,6 +44,7 @@ struct Watch {
     senders: Senders,
     tcp: TcpStreams,
     cm: CmExchanges,
+    cores: CoreExchanges,
     surroundings: Surroundings,
     packets: Packets,
     has_coalesced: bool,
@@ -75,6 +76,7 @@ impl Analyser {
             senders: Default::default(),
             tcp: TcpStreams::default(),
             cm: CmExchanges::default(),
+            cores: CoreExchanges::default(),
             surroundings: Surroundings::default(),
             packets: Packets::default(),
             has_coalesced: false,
@@ -264,6 +266,7 @@ impl Watch {
         if let Some(roce) = frame.roce() {
             return self.take_roce(&frame, roce, observation, judge);
         }
+        self.cores.observe(&frame, &mut self.tracker, judge);
         match (frame.content, frame.ip) {
             (Content::Arp(arp), _) => self.surroundings.take_arp(arp, judge.place),
             (Content::Icmp(icmp), Some(ip)) => {

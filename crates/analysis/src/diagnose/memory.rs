@@ -12,6 +12,7 @@ use super::marks::Field;
 use super::parameters::Parameters;
 use super::unknowns::Unknowns;
 use super::{FindingKey, Origin, Region, causes};
+use crate::connect::handshake::Tool;
 use crate::connect::spec::Declared;
 use crate::rules::request::keyed_target;
 use crate::rules::{Facts, Key, Rule, Severity, Violation};
@@ -95,11 +96,14 @@ impl Memory {
         }
     }
 
-    /// rping's buffers come and go in SENDs that a capture may lack. It alone gives lengths.
+    /// rping's buffers come and go in SENDs that a capture may lack. Besides a core's set-up, it
+    /// alone gives lengths.
     fn knows_all_keys(&self, flow: &Flow) -> bool {
         let (params, offered) = (&flow.params, self.offered(flow));
-        let is_passing =
-            !params.stated && params.receiver().regions.iter().any(|r| r.len.is_some());
+        let is_of_core = matches!(params.connection.origin, Origin::Handshake(Tool::Core(_)));
+        let is_passing = !params.stated
+            && !is_of_core
+            && params.receiver().regions.iter().any(|r| r.len.is_some());
         !offered.is_empty() && !is_passing && params.connection.origin != Origin::Adopted
     }
 }

@@ -2,6 +2,7 @@
 
 mod bus;
 mod checks;
+mod datagrams;
 mod gids;
 mod interface;
 mod knock;
@@ -23,6 +24,7 @@ mod watch;
 
 pub use bus::{BusEnd, BusLink};
 pub use checks::{ErrorCounters, Intent, SYSFS, check, check_mtu};
+pub use datagrams::udp_socket_on;
 pub use gids::{GidEntry, OWN_GIDS, kernel_gids, own_gids};
 pub use interface::{Interface, LinkState};
 pub use knock::{Answer, Knock};

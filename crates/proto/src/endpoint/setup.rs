@@ -2,6 +2,7 @@
 
 use std::net::IpAddr;
 
+use crate::connect::handshake::cores::Kind;
 use crate::connect::spec::{Declared, QpSpec, RegionSpec};
 use crate::wire::{Gid, Mac, Mtu, Qpn, ROCE_PORT};
 
@@ -11,8 +12,10 @@ pub struct Policy {
     pub udp_port: u16,
     /// A sender that just starts sending gets a queue pair with the numbers that it uses.
     pub adopts_senders: bool,
-    /// An adopted sender's first key gets a region that covers every address.
+    /// Each key of an adopted sender gets a region that covers every address.
     pub adopts_keys: bool,
+    /// Only its first does, as in the recordings of release 0.1.
+    pub adopts_one_key: bool,
     /// Where the answers to an adopted sender go. Without it, to the QPN that it sends to.
     pub peer_qpn: Option<Qpn>,
     /// The path MTU where nothing else gives it. Without it, it is learned from the packets.
@@ -33,6 +36,7 @@ impl Policy {
             udp_port: ROCE_PORT,
             adopts_senders: declared.qps.is_empty(),
             adopts_keys: declared.regions.is_empty(),
+            adopts_one_key: false,
             peer_qpn: None,
             mtu: None,
             resynchronises: false,
@@ -69,17 +73,27 @@ pub enum Origin {
     Cm,
     /// A program has set it up on its own device.
     Verbs,
+    /// The set-up protocol of an FPGA core.
+    Core(&'static Kind),
 }
 
 impl Origin {
     pub fn name(self) -> &'static str {
-        ["declared", "adopted", "perftest", "pingpong", "cm", "verbs"][self as usize]
+        match self {
+            Origin::Declared => "declared",
+            Origin::Adopted => "adopted",
+            Origin::Perftest => "perftest",
+            Origin::Pingpong => "pingpong",
+            Origin::Cm => "cm",
+            Origin::Verbs => "verbs",
+            Origin::Core(kind) => kind.name,
+        }
     }
 
     pub fn named(name: &str) -> Option<Origin> {
         use Origin::*;
         let all = [Declared, Adopted, Perftest, Pingpong, Cm, Verbs];
-        all.into_iter().find(|origin| origin.name() == name)
+        (all.into_iter().find(|origin| origin.name() == name)).or(Kind::named(name).map(Core))
     }
 }
 
@@ -140,6 +154,11 @@ impl QpPlan {
             sending: None,
             peer_memory: None,
         }
+    }
+
+    /// Whether the sender has agreed to start at the PSN of `spec`. No UC core's set-up has one.
+    pub fn has_first_psn(&self) -> bool {
+        !matches!(self.origin, Origin::Core(_)) || self.spec.transport.is_reliable()
     }
 }
 

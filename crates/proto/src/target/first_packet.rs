@@ -9,7 +9,7 @@ use crate::rules::{self, Facts, QpState, Violation};
 use crate::transport::Path;
 use crate::wire::{DEFAULT_PKEY, Mtu, Operation, Packet, PsnOrder, Qpn, Transport};
 
-/// How many senders' queue pairs are adopted at once.
+/// How many senders' queue pairs are adopted at once, and how many keys.
 const MAX_ADOPTED: usize = 4096;
 /// An adopted sender's READ depth is not known, so it gets the most that any device has.
 const ADOPTED_READ_DEPTH: u8 = 128;
@@ -31,7 +31,10 @@ impl Target {
         match self.qps.get(&qpn) {
             Some(served) if served.open => {
                 let in_step = served.losses == self.losses && served.link_drops == self.link_drops;
-                if in_step && served.mtu_settled && !served.adopts_key {
+                let has_new_key = served.adopts_key
+                    && keyed_target(&packet.headers)
+                        .is_some_and(|it| Some(it.rkey) != served.last_key);
+                if in_step && served.mtu_settled && !has_new_key {
                     return Ok(());
                 }
                 self.check_delivery(&served.plan, path, packet)?;
@@ -149,23 +152,25 @@ impl Target {
         let Some(rkey) = keyed_target(&packet.headers).map(|target| target.rkey) else {
             return;
         };
-        let first = self
-            .qps
-            .get_mut(&qpn)
-            .is_some_and(|served| std::mem::take(&mut served.adopts_key));
-        let spec = RegionSpec::new(0, u64::MAX, rkey);
-        // The key may be there already, from another queue pair or an earlier start.
-        if first
-            && self
-                .register(RegionPlan {
-                    spec,
-                    origin: Origin::Adopted,
-                    domain: 0,
-                    len_known: false,
-                })
-                .is_ok()
-        {
+        let Some(served) = self.qps.get_mut(&qpn).filter(|served| served.adopts_key) else {
+            return;
+        };
+        (served.adopts_key, served.last_key) = (!self.policy.adopts_one_key, Some(rkey));
+        // It may be there from another queue pair or an earlier start, or have been invalidated.
+        if self.adopted_keys >= MAX_ADOPTED || self.regions.contains_key(&rkey) {
+            return;
+        }
+        let plan = RegionPlan {
+            spec: RegionSpec::new(0, u64::MAX, rkey),
+            origin: Origin::Adopted,
+            domain: 0,
+            len_known: false,
+        };
+        if self.register(plan).is_ok() {
+            self.adopted_keys += 1;
             self.news.push_back(News::AdoptedKey { qpn, rkey });
+            let limit = MAX_ADOPTED;
+            (self.news).extend((self.adopted_keys == limit).then_some(News::TooManyKeys { limit }));
         }
     }
 

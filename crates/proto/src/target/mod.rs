@@ -41,6 +41,9 @@ pub enum News {
     TooManyToAdopt {
         limit: usize,
     },
+    TooManyKeys {
+        limit: usize,
+    },
     /// The first packet told what the plan left open.
     Settled {
         qpn: Qpn,
@@ -70,6 +73,8 @@ struct Served {
     open: bool,
     mtu_settled: bool,
     adopts_key: bool,
+    /// The key of its last request, which needs no second look.
+    last_key: Option<u32>,
     /// Where its SENDs go, and that memory's key.
     inbox: (Arc<dyn Memory>, u32),
     /// The target's counts of the same name when this queue pair was last in sequence.
@@ -87,6 +92,7 @@ pub struct Target {
     /// Never adopted, or their mistakes would be hidden.
     introduced: FxHashSet<IpAddr>,
     adopted: usize,
+    adopted_keys: usize,
     allowance: Arc<Allowance>,
     /// A declared region up to this size is not sparse.
     largest_block: u64,
@@ -116,6 +122,7 @@ impl Target {
             regions: BTreeMap::new(),
             introduced: FxHashSet::default(),
             adopted: 0,
+            adopted_keys: 0,
             allowance: Allowance::new(policy.max_memory),
             largest_block: 256 << 20,
             inboxes_made: 0,
@@ -189,6 +196,11 @@ impl Target {
             .map(|served| (&*served.inbox.0, served.inbox.1))
     }
 
+    /// Changes when a queue pair of this number is made anew.
+    pub fn incarnation(&self, qpn: Qpn) -> Option<u32> {
+        self.inbox(qpn).map(|(_, key)| key)
+    }
+
     fn plan_qp(&mut self, plan: QpPlan) -> Result<(), VerbError> {
         let qpn = plan.spec.qpn;
         if self.has_qp(qpn) {
@@ -198,6 +210,7 @@ impl Target {
             open: false,
             mtu_settled: plan.spec.mtu.is_some(),
             adopts_key: plan.origin == Origin::Adopted && self.policy.adopts_keys,
+            last_key: None,
             inbox: self.make_inbox(&plan)?,
             losses: self.losses,
             link_drops: self.link_drops,

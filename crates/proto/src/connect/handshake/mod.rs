@@ -1,6 +1,8 @@
 //! The handshakes of the stock test tools: perftest, the pingpong programs and qperf.
+//! Those of FPGA cores are in [`cores`].
 
 mod client;
+pub mod cores;
 mod decoder;
 mod error;
 mod observer;
@@ -39,6 +41,7 @@ pub enum Tool {
     /// `ibv_rc_pingpong` and its UC, UD and SRQ siblings, whose handshakes look alike.
     Pingpong,
     Qperf,
+    Core(&'static cores::Kind),
 }
 
 impl fmt::Display for Tool {
@@ -47,6 +50,7 @@ impl fmt::Display for Tool {
             Tool::Perftest => "perftest",
             Tool::Pingpong => "pingpong",
             Tool::Qperf => "qperf",
+            Tool::Core(kind) => kind.title,
         })
     }
 }

@@ -8,7 +8,7 @@ use crate::rules::Access;
 use crate::wire::{Mtu, Psn, Qpn, Transport};
 
 /// Values by name. Every name is a known one, and none appears twice.
-pub(super) struct Fields(Vec<(&'static str, String)>);
+pub(crate) struct Fields(Vec<(&'static str, String)>);
 
 impl Fields {
     pub fn new<'a>(
@@ -83,7 +83,7 @@ impl fmt::Display for Fields {
 }
 
 /// One of `names`, which an error calls the `plural`.
-pub(super) fn parse_name<T: Copy>(
+pub(crate) fn parse_name<T: Copy>(
     text: &str,
     plural: &str,
     names: &[(&str, T)],

@@ -6,6 +6,7 @@ mod faults;
 mod fields;
 mod pattern;
 mod selector;
+mod stream;
 #[cfg(test)]
 mod tests;
 
@@ -17,13 +18,14 @@ use std::str::FromStr;
 pub use bench::{BenchSpec, Profile, SenderSpec};
 pub use config::Declared;
 pub use faults::{FaultKind, FaultSpec};
-use fields::Fields;
+pub(crate) use fields::{Fields, parse_name};
 pub use fields::{
     access_letters, parse_access, parse_address, parse_count, parse_duration, parse_mtu,
     parse_number, parse_port, parse_psn, parse_qpn, parse_size, parse_transport,
 };
-pub use pattern::{PatternKind, PatternSpec, Word};
+pub use pattern::{PatternKind, PatternOrigin, PatternSpec, Word};
 pub use selector::{Class, Direction, Selector};
+pub use stream::{Ring, StreamSpec};
 
 use crate::rules::Access;
 use crate::wire::{MAX_MESSAGE, Mtu, Psn, Qpn, RnrTimer, Transport};
@@ -95,8 +97,7 @@ impl QpSpec {
 
     /// Reads what [`fmt::Display`] wrote. A faulty client may have announced a reserved QPN.
     pub fn with_any_peer_qpn(text: &str) -> Result<QpSpec, String> {
-        let any = |text: &str| parse_number(text, Qpn::MAX).map(Qpn::new);
-        QpSpec::read(&Fields::from_option(text, Self::KEYS)?, any)
+        QpSpec::read(&Fields::from_option(text, Self::KEYS)?, parse_any_qpn)
     }
 
     fn from_fields(fields: &Fields) -> Result<QpSpec, String> {
@@ -114,6 +115,14 @@ impl QpSpec {
                 qpn,
                 fields.optional("peer-qpn", peer_qpn)?.unwrap_or_default(),
                 fields.optional("psn", parse_psn)?.unwrap_or_default(),
+            ),
+            // Nothing is sent to the peer, so hosts that only receive leave its number at 0.
+            Transport::Uc => QpSpec::new(
+                qpn,
+                fields
+                    .optional("peer-qpn", parse_any_qpn)?
+                    .unwrap_or_default(),
+                fields.required("psn", parse_psn)?,
             ),
             _ => QpSpec::new(
                 qpn,
@@ -145,6 +154,10 @@ impl QpSpec {
             ..defaults
         })
     }
+}
+
+fn parse_any_qpn(text: &str) -> Result<Qpn, String> {
+    parse_number(text, Qpn::MAX).map(Qpn::new)
 }
 
 impl FromStr for QpSpec {

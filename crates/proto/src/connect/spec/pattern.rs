@@ -4,6 +4,7 @@ use std::str::FromStr;
 
 use super::faults::parse_positive;
 use super::fields::{Fields, parse_name};
+use super::stream::parse_metadata;
 use super::{parse_number, parse_size};
 
 /// The width and byte order of the words of a data pattern.
@@ -25,12 +26,29 @@ pub enum PatternKind {
     Prbs { order: u8, tap: u8, seed: u32 },
 }
 
+/// Where a data pattern begins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PatternOrigin {
+    /// At the region's start. In a SEND, at the message's.
+    Region,
+    Message,
+    /// After each immediate.
+    Frame,
+    /// At the sender's first byte, wherever the later ones go.
+    Stream,
+    /// As `Region` or as `Stream`, whichever the data shows.
+    Any,
+}
+
 /// The data that a sender is expected to send, as `--pattern` gives it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PatternSpec {
     pub kind: PatternKind,
-    /// It begins again in every message. In a SEND it always does.
-    pub per_message: bool,
+    pub origin: PatternOrigin,
+    /// So many bytes at the start of each message are not of the pattern.
+    pub header: usize,
+    /// Nor are so many at the end of a packet with an immediate. Without it, that is guessed.
+    pub metadata: Option<usize>,
     /// Where it begins. Without it, at the region's start, or an adopted sender's first address.
     pub va: Option<u64>,
     /// This many bytes from there must have been written by the end.
@@ -92,12 +110,22 @@ impl PatternSpec {
     pub(super) fn new(kind: &str, pairs: Vec<(&str, String)>) -> Result<PatternSpec, String> {
         let (keys, read) = parse_name(kind, "kinds", &KINDS)
             .map_err(|why| format!("unknown pattern '{}'; {why}", kind.trim()))?;
-        let fields = Fields::new(pairs, &[keys, &["from", "va", "len"]].concat())?;
-        let origins = [("region", false), ("message", true)];
+        let fields = Fields::new(
+            pairs,
+            &[keys, &["from", "va", "len", "header", "metadata"]].concat(),
+        )?;
+        let origins = [
+            ("region", PatternOrigin::Region),
+            ("message", PatternOrigin::Message),
+            ("frame", PatternOrigin::Frame),
+            ("stream", PatternOrigin::Stream),
+        ];
         let from = fields.optional("from", |text| parse_name(text, "choices", &origins))?;
         let pattern = PatternSpec {
             kind: read(&fields)?,
-            per_message: from.unwrap_or(false),
+            origin: from.unwrap_or(PatternOrigin::Any),
+            header: fields.optional("header", parse_metadata)?.unwrap_or(0),
+            metadata: fields.optional("metadata", parse_metadata)?,
             va: fields.optional("va", |text| parse_size(text, u64::MAX))?,
             len: fields.optional("len", |text| parse_size(text, u64::MAX))?,
         };

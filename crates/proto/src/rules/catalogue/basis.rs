@@ -132,6 +132,8 @@ impl Rule {
             RecoveryGaveUp => &[Clause("C9-137 and C9-142", NOTES), Linux("rxe's `reset_retry_counters`")],
             RecoveryAfterFatal => &[Clause("section 9.9.2.2", NOTES), Linux("rxe's `check_ack`")],
             RecoveryStalled => &[Own("a sender under test must keep sending")],
+            StreamIncomplete => &[Own("a stream must bring every byte of every frame")],
+            StreamUndelivered => &[Own("the data path never waits for a consumer")],
             DataCorrupt | DataMisplaced | DataUnwritten => &[PATTERN],
             ReplayDiffers => &[Own("a comparison with softroce's responder, which follows the other rules")],
         }

@@ -67,6 +67,18 @@ topic! {
         effect: "Correct data is written to the wrong address.",
         fix: "Look for a lost or repeated bus word, and for an address that does not advance with the data.",
     }
+    StreamIncomplete {
+        id: "stream.incomplete", severity: Error,
+        summary: "A frame of a stream is damaged or lost, and the responder lost nothing itself.",
+        effect: "On UC and UD nothing is sent again. If the packet with the immediate arrives, a NIC completes the frame with old bytes in its holes.",
+        fix: "Look for drops in the sender, the cable and the switches. If no PSN is missing, check the sender's addresses and lengths against --stream.",
+    }
+    StreamUndelivered {
+        id: "stream.undelivered", severity: Warning,
+        summary: "Frames arrived and were not delivered, which is our loss and not the sender's.",
+        effect: "They are counted, and the next frame that is delivered says how many were left out.",
+        fix: "Read the frames faster, slow the sender down, or raise --deliver-buffer.",
+    }
     DataUnwritten {
         id: "data.unwritten", severity: Error,
         summary: "Bytes that the pattern should fill were never written.",
@@ -87,7 +99,7 @@ topic! {
     }
     HandshakeFailed {
         id: "handshake.failed", severity: Error,
-        summary: "A perftest or pingpong handshake is malformed or was aborted.",
+        summary: "A handshake is malformed, was aborted, or got no reply.",
         effect: "A stock server prints a message that it could not exchange data, and exits.",
         fix: "Send each message whole and in order, and wait for its reply before the next.",
     }
