@@ -43,7 +43,7 @@ impl Simulator {
 impl Simulator {
     #[staticmethod]
     fn responder(options: Vec<String>, starts_at: &str) -> PyResult<Simulator> {
-        Simulator::open(|| softroce::cli::simulator(&options, starts_at))
+        Simulator::open(|| softroce::cli::simulator_with_frames(&options, starts_at))
     }
 
     #[staticmethod]
@@ -85,6 +85,10 @@ impl Simulator {
     fn finish(&self, ns: u64) -> PyResult<Vec<String>> {
         self.with(|end| end.finish(Duration::from_nanos(ns)))?
             .map_err(PyRuntimeError::new_err)
+    }
+
+    fn take_frames(&self) -> PyResult<Bytes> {
+        self.try_with(|end| end.responder()?.take_frames().map(Cow::Owned))
     }
 
     fn is_suite_finished(&self) -> PyResult<bool> {
