@@ -412,6 +412,25 @@ fn a_datagram_needs_the_key_of_its_queue_pair() {
 }
 
 #[test]
+fn a_datagram_beside_a_connection_is_not_taken_for_its_request() {
+    let mut script = Script::new();
+    script.send(Operation::Send, 8, 0, |request| {
+        let (qkey, source_qpn) = (0x1ee7, Qpn::new(9));
+        request.headers.bth.opcode = Opcode::UD_SEND_ONLY;
+        request.headers.bth.dest_qpn = Qpn::new(0x02_5a78);
+        request.headers.deth = Some(Deth { qkey, source_qpn });
+    });
+    let mut analyser = Analyser::new(Options::default());
+    let mut connection = script.told();
+    (connection.origin, connection.transport) =
+        (crate::diagnose::Origin::Verbs, Some(Transport::Rc));
+    analyser.assume(connection);
+    let datagram = script.frames.last().unwrap();
+    analyser.observe(&Observation::new(1, Start::Ethernet, datagram));
+    assert!(named(&analyser.finish(), Severity::Warning).is_empty());
+}
+
+#[test]
 fn a_link_local_gid_is_a_warning() {
     let mut script = Script::new();
     script.scene.client.address = "fe80::2".parse().unwrap();

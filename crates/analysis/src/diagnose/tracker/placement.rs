@@ -137,6 +137,7 @@ impl Tracker {
     ) -> Option<Placement> {
         let qpn = packet.headers.bth.dest_qpn;
         let is_response = packet.opcode().operation().is_response();
+        let is_datagram = packet.opcode().transport() == Some(Transport::Ud);
         let is_stale = self.registry.recent().any(|(end_id, entry)| {
             let was_used = entry.is_closed() || entry.flows[1 - end_id.end].is_some();
             was_used
@@ -147,7 +148,11 @@ impl Tracker {
             let is_later = later_than.is_none_or(|frame| entry.connection.from_frame > frame);
             let is_unbound = entry.connection.origin == Origin::Declared
                 && entry.path_from(0) == Path::default();
+            // UCX runs UD beside RC, and starts both at PSN 0.
+            let is_other_kind = (entry.connection.transport)
+                .is_some_and(|own| (own == Transport::Ud) != is_datagram);
             !entry.is_closed()
+                && (entry.stated || !is_other_kind)
                 && is_later
                 && entry.carries(sender.end, path)
                 && !(is_unbound && (sender.end == 1) != is_response)
