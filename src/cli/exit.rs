@@ -51,20 +51,22 @@ impl Failure {
 pub type Outcome = Result<Exit, Failure>;
 
 /// Parses the arguments and runs the command. Bad usage gets one line.
-pub fn run<Arguments: clap::Parser>(command: impl FnOnce(Arguments) -> Outcome) -> ExitCode {
+pub fn run<Arguments: clap::Parser>(
+    words: impl IntoIterator<Item = std::ffi::OsString>,
+    command: impl FnOnce(Arguments) -> Outcome,
+) -> Exit {
     if std::env::var_os("RUST_LOG").is_some() {
         crate::report::log::to_stderr();
     }
-    let outcome = match Arguments::try_parse() {
+    let outcome = match Arguments::try_parse_from(words) {
         Ok(arguments) => command(arguments),
         Err(error) if is_help(&error) => error.exit(),
         Err(error) => Err(one_line(&error)),
     };
-    let exit = outcome.unwrap_or_else(|Failure(message)| {
+    outcome.unwrap_or_else(|Failure(message)| {
         anstream::eprintln!("error: {message}");
         Exit::Unusable
-    });
-    exit.into()
+    })
 }
 
 /// Writes to standard output. A reader that stops early, as `head` does, is no failure.

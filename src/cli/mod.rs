@@ -59,7 +59,12 @@ enum Command {
 
 /// The `softroce` program.
 pub fn softroce() -> ExitCode {
-    exit::run(|command: Command| {
+    softroce_with(std::env::args_os().collect()).into()
+}
+
+/// The same for Python's package, which has its own `argv`. Returns the exit status.
+pub fn softroce_with(words: Vec<std::ffi::OsString>) -> u8 {
+    let exit = exit::run(words, |command: Command| {
         // The others have reports of their own, and the probe draws refusals on purpose.
         if matches!(command, Command::Bench(_) | Command::Ping(_)) {
             crate::report::log::to_stderr();
@@ -76,7 +81,8 @@ pub fn softroce() -> ExitCode {
             Command::Doctor(args) => doctor::run(args),
             Command::Explain(args) => explain::run(&args),
         }
-    })
+    });
+    exit as u8
 }
 
 /// Those of both programs, for their manual pages and completions.

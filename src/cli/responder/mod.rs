@@ -25,7 +25,7 @@ use crate::wire::Mtu;
 
 /// The `softroce-responder` program.
 pub fn softroce_responder() -> ExitCode {
-    exit::run(run)
+    exit::run(std::env::args_os(), run).into()
 }
 
 fn run(mut arguments: Arguments) -> Outcome {

@@ -68,6 +68,11 @@ mod _native {
     }
 
     #[pyfunction]
+    fn main(argv: Vec<std::ffi::OsString>) -> PyResult<u8> {
+        catch_panic(|| softroce::cli::softroce_with(argv)).map_err(internal)
+    }
+
+    #[pyfunction]
     fn icrc(frame: &[u8], starts_at_ip: bool) -> PyResult<Cow<'static, [u8]>> {
         let start = if starts_at_ip {
             Start::Ip

@@ -1,4 +1,6 @@
 import struct
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -82,3 +84,9 @@ def test_captures_are_checked_and_replayed():
     assert not report and report.document["findings"][0]["causes"] == ["icrc.byte-swapped"]
     assert softroce.check(faulty, expect="icrc.byte-swapped")
     assert softroce.replay(FIXTURES / "rxe/read_bw.pcap").document["replay"]["answers_compared"] == 15
+
+
+def test_the_command_runs_a_verbs_program():
+    command = [Path(sys.executable).with_name("softroce"), "run", "--"]
+    assert "softroce0" in subprocess.check_output([*command, "ibv_devices"], text=True)
+    assert subprocess.run([*command, "sh", "-c", "exit 7"], check=False).returncode == 7
