@@ -168,8 +168,17 @@ pub fn only_lists(program: &std::ffi::OsStr) -> bool {
 }
 
 impl Launch {
+    /// Jobs with the same one share a device, and so its counters.
+    pub fn port_name(&self) -> String {
+        let own = self.address.map(|address| address.to_string());
+        own.or(self.interface.clone()).unwrap_or("lo".into())
+    }
+
     /// Those that the device would have. It is not opened.
     pub fn addresses(&self) -> Vec<std::net::IpAddr> {
+        if let Some(own) = self.address {
+            return vec![own];
+        }
         let Some(name) = self.interface.as_deref().filter(|name| *name != "lo") else {
             return softroce_io::local_addresses();
         };

@@ -20,7 +20,7 @@ pub enum Sign {
     /// It did that, and used TCP too. So it is more than a tool that lists devices.
     UsedTcp,
     Opened,
-    /// It made a PD, a CQ or the like.
+    /// It made a PD or a CM ID.
     Allocated,
     /// A queue pair became ready to receive.
     Connected,
@@ -131,16 +131,16 @@ impl Job {
         String::from_utf8_lossy(&self.read(LINES, None).unwrap_or_default()).into_owned()
     }
 
-    /// Lets other jobs on the interface find our counters, while the result is kept.
-    pub fn announce(&self, interface: Option<&str>) -> io::Result<UnixDatagram> {
-        let name = announcement(interface) + &self.name();
+    /// Lets other jobs on the port find our counters, while the result is kept.
+    pub fn announce(&self, port: &str) -> io::Result<UnixDatagram> {
+        let name = announcement(port) + &self.name();
         UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(name)?)
     }
 
-    /// The sum over this job and the others that use the interface now, since they are one device.
-    pub fn counter(interface: Option<&str>, index: usize) -> u64 {
+    /// The sum over this job and the others that use the port now, since they are one device.
+    pub fn counter(port: &str, index: usize) -> u64 {
         let sockets = fs::read("/proc/net/unix").unwrap_or_default();
-        let (sockets, prefix) = (String::from_utf8_lossy(&sockets), announcement(interface));
+        let (sockets, prefix) = (String::from_utf8_lossy(&sockets), announcement(port));
         let others = (sockets.lines()).filter_map(|line| Job::parse(line.split_once(&prefix)?.1));
         let jobs = BTreeSet::from_iter(others.chain(Job::current()));
         let tables = jobs.iter().filter_map(|job| job.read(0, Some(SIGNS)));
@@ -152,6 +152,6 @@ impl Job {
     }
 }
 
-fn announcement(interface: Option<&str>) -> String {
-    format!("softroce-job/{}/", interface.unwrap_or("lo"))
+fn announcement(port: &str) -> String {
+    format!("softroce-job/{port}/")
 }

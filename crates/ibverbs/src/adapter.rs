@@ -116,7 +116,6 @@ impl Adapter {
     }
 
     pub fn next_handle(&self) -> u32 {
-        job::note(Sign::Allocated);
         self.handles.fetch_add(1, Relaxed)
     }
 

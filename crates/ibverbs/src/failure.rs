@@ -72,10 +72,11 @@ impl Failure {
 
     /// Its line is shown only if the job fails.
     pub fn held(self) -> Failure {
-        Failure {
-            is_held: true,
-            ..self
-        }
+        self.held_if(true)
+    }
+
+    pub fn held_if(self, is_held: bool) -> Failure {
+        Failure { is_held, ..self }
     }
 }
 
@@ -129,6 +130,11 @@ impl From<std::io::Error> for Failure {
 /// Prints a line. The lines that were held back then follow at the job's end.
 pub fn explain(line: impl Display) {
     job::note(Sign::Failed);
+    warn(line);
+}
+
+/// Prints a line about something that has not failed.
+pub fn warn(line: impl Display) {
     unless_frequent(line).inspect(|line| print(line));
 }
 

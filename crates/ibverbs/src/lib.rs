@@ -22,6 +22,7 @@ mod mappings;
 mod object;
 mod queue;
 mod sysfs;
+mod valgrind;
 mod verbs;
 
 #[cfg(not(test))]

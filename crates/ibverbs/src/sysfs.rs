@@ -165,7 +165,7 @@ impl Content {
             Content::GidInterface(index) => {
                 gid(index).map(|_| interface_name(&launch).to_owned())?
             }
-            Content::Counter(index) => Job::counter(launch.interface.as_deref(), index).to_string(),
+            Content::Counter(index) => Job::counter(&launch.port_name(), index).to_string(),
         };
         Ok(line + "\n")
     }

@@ -17,12 +17,13 @@ use crate::launch::job::Job;
 const LIBRARY: &str = "libsoftroce_verbs.so";
 /// Empty in a developer's build: see `build.rs`.
 static CARRIED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libsoftroce_verbs.so"));
-const HELPERS: [(&str, &[u8]); 2] = [
+const HELPERS: [(&str, &[u8]); 3] = [
     (
         "cm-name.so",
         include_bytes!(concat!(env!("OUT_DIR"), "/cm-name.so")),
     ),
     ("valgrind.supp", include_bytes!("valgrind.supp")),
+    ("tsan.supp", include_bytes!("tsan.supp")),
 ];
 /// Links to the one library: a copy would be initialised twice.
 const NAMES: [&str; 2] = ["libibverbs.so.1", "librdmacm.so.1"];
@@ -69,17 +70,17 @@ impl Library {
         let folder = self.unpack().ok();
         let (paths, files) = match &folder {
             Some(folder) => {
-                let names = [LIBRARY, HELPERS[0].0, HELPERS[1].0];
+                let names = [LIBRARY, HELPERS[0].0, HELPERS[1].0, HELPERS[2].0];
                 (names.map(|name| folder.join(name)), Vec::new())
             }
             None => {
-                let [first, second] = HELPERS.map(|(name, bytes)| in_memory(name, bytes));
-                let files = [self.open()?, first?, second?];
+                let [first, second, third] = HELPERS.map(|(name, bytes)| in_memory(name, bytes));
+                let files = [self.open()?, first?, second?, third?];
                 let paths = files.each_ref().map(|file| job.path_of(file.as_raw_fd()));
                 (paths, files.into())
             }
         };
-        let [library, cm_name, suppressions] = paths.each_ref().map(|path| path.display());
+        let [library, cm_name, valgrind, tsan] = paths.each_ref().map(|path| path.display());
         let ours = format!("{library}:{cm_name}");
         let others = env::var("LD_PRELOAD").unwrap_or_default();
         let others = env::var(PRELOADED).map_or(Cow::from(&others), |outer| {
@@ -99,7 +100,8 @@ impl Library {
         }
         // AddressSanitizer otherwise refuses to start behind a preloaded library.
         prepend("ASAN_OPTIONS", "verify_asan_link_order=0".into(), ":");
-        let suppressions = format!("--memcheck:suppressions={suppressions}");
+        prepend("TSAN_OPTIONS", format!("suppressions={tsan}").into(), ":");
+        let suppressions = format!("--memcheck:suppressions={valgrind}");
         prepend("VALGRIND_OPTS", suppressions.into(), " ");
         Ok(files)
     }
@@ -162,8 +164,8 @@ fn private_folder(hash: u32) -> io::Result<PathBuf> {
     unless_there(fs::DirBuilder::new().mode(0o755).create(&folder))?;
     let about = fs::symlink_metadata(&folder)?;
     let is_private = about.is_dir() && about.uid() == user && about.mode() & 0o022 == 0;
-    // The loader splits its variables at these, or expands them.
-    let is_plain = (folder.to_str()).is_some_and(|name| !name.contains([' ', ':', ';', '$']));
+    // The loader and the sanitizers split their variables at these, or expand them.
+    let is_plain = (folder.to_str()).is_some_and(|name| !name.contains([' ', ':', ';', ',', '$']));
     let can_load = !statvfs(&folder)?.f_flag.contains(StatVfsMountFlags::NOEXEC);
     match is_private && is_plain && can_load {
         true => Ok(folder),

@@ -38,7 +38,7 @@ const GRACE: Duration = Duration::from_millis(300);
 pub struct Plan {
     pub command: Command,
     pub library: Library,
-    pub interface: Option<String>,
+    pub port: String,
     pub verdict: Verdict,
 }
 
@@ -125,7 +125,7 @@ fn keep(
     rustix::thread::set_name(c"run-keeper")?;
     give_up_file_capabilities()?;
     let (job, file) = Job::create()?;
-    let _announced = job.announce(plan.interface.as_deref());
+    let _announced = job.announce(&plan.port);
     let _files = plan.library.preload(&mut plan.command, &job)?;
     let descriptor = file.as_raw_fd();
     let restore = move || {

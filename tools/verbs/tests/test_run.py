@@ -118,6 +118,4 @@ class Run(unittest.TestCase):
         responder.terminate()
         responder.communicate()
         for program in [UCMATOSE, UDADDY, RPING]:
-            # These two send buffers that they never fill.
-            checks = "no" if program in (UCMATOSE, UDADDY) else "yes"
-            self.pair(program, f"softroce run -- {VALGRIND} --undef-value-errors={checks}", "127.0.0.1")
+            self.pair(program, f"softroce run -- {VALGRIND}", "127.0.0.1")

@@ -95,6 +95,7 @@ impl Id {
         context: *mut c_void,
         space: u32,
     ) -> Result<Ref<Id>> {
+        crate::job::note(crate::job::Sign::Allocated);
         let qp_type = match space {
             RDMA_PS_TCP | RDMA_PS_IB => IBV_QPT_RC,
             RDMA_PS_UDP => IBV_QPT_UD,
@@ -141,7 +142,9 @@ impl Id {
             false => invalid(format!(
                 "the ID is in state {:?}, and this call follows {before}",
                 state.phase
-            )),
+            ))
+            // The peer may end a connection at any time, and the program learns that later.
+            .map_err(|it| it.held_if(matches!(state.phase, Phase::Failed | Phase::Disconnected))),
         }
     }
 

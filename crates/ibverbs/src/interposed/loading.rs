@@ -66,7 +66,7 @@ extern "C" fn __asan_default_options() -> *const c_char {
     c"verify_asan_link_order=0".as_ptr()
 }
 
-/// ThreadSanitizer sees our `malloc` and `memcpy`, but not our locks. It would see nothing of a NIC's work.
+/// As `softroce run` gives them in `TSAN_OPTIONS`, for a job that has suppressions of its own.
 #[cfg_attr(not(test), unsafe(no_mangle))]
 extern "C" fn __tsan_default_suppressions() -> *const c_char {
     c"race:libsoftroce_verbs.so\n".as_ptr()

@@ -141,6 +141,7 @@ impl Memory for Foreign {
             None => unsafe { copy_checked(from, to.expose_provenance(), len) }
                 .map_err(|copied| (from + copied, Loss::Absent)),
         };
+        crate::valgrind::mark_defined(out);
         outcome.map_err(|loss| self.lost(loss))
     }
 

@@ -53,6 +53,7 @@ impl Pd {
 }
 
 pub unsafe extern "C" fn ibv_alloc_pd(context: Ref<Context>) -> Option<Ref<Pd>> {
+    crate::job::note(crate::job::Sign::Allocated);
     object("ibv_alloc_pd", || Pd::create(context))
 }
 

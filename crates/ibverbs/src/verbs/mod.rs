@@ -17,6 +17,7 @@ mod post;
 pub mod qp;
 pub mod query;
 pub mod srq;
+mod ucx;
 pub mod xrc;
 
 pub use address::{Ah, Gids};

@@ -7,13 +7,14 @@ use std::{iter, ptr};
 
 use softroce::verbs::Access;
 use softroce_proto::transport::{
-    Action, Bind, Data, Destination, ReceiveRequest, Remote, Segment, Segments, SendRequest, Spares,
+    Action, Bind, Data, Destination, ReceiveRequest, Remote, Segment, Segments, SendRequest,
+    Spares, VerbError,
 };
 use softroce_proto::wire::{Qpn, SrqNumber};
 
-use super::{Mw, Qp, Srq, limits};
+use super::{Mw, Qp, Srq, limits, ucx};
 use crate::abi::*;
-use crate::failure::{Result, at_most, given, invalid, status, unsupported};
+use crate::failure::{Failure, Result, at_most, given, invalid, status, unsupported};
 use crate::object::{Ref, slice};
 
 fn list_of<'a>(start: *const ibv_sge, count: i32, most: u32) -> Result<&'a [ibv_sge]> {
@@ -43,6 +44,7 @@ fn copy_of(list: &[ibv_sge], most: u32, spares: &mut Spares) -> Result<Vec<u8>> 
             )
         });
     }
+    crate::valgrind::mark_defined(&mut bytes);
     Ok(bytes)
 }
 
@@ -125,6 +127,7 @@ impl Qp {
         }
         let data = match action {
             Action::AtomicWrite { .. } | Action::Invalidate(_) | Action::Bind(_) => Data::none(),
+            Action::Read(at) if ucx::is_fence_without_key(at, list) => Data::none(),
             // NICs ignore the flag where there is nothing to send.
             Action::Read(_) | Action::CompareSwap { .. } | Action::FetchAdd { .. } => {
                 Data::Segments(segments_of(list, spares))
@@ -205,6 +208,13 @@ fn receive_of(wr: &ibv_recv_wr, most: u32, spares: &mut Spares) -> Result<Receiv
     })
 }
 
+/// Correct programs, such as libfabric's rxm, post receives until the queue is full.
+fn receive_failure(error: VerbError) -> Failure {
+    let failure = Failure::from(error);
+    let is_full = failure.errno == libc::ENOMEM;
+    failure.held_if(is_full)
+}
+
 pub unsafe extern "C" fn post_recv(
     qp: &Qp,
     first: Option<Ref<ibv_recv_wr>>,
@@ -223,7 +233,8 @@ pub unsafe extern "C" fn post_recv(
                 bad,
                 |wr| {
                     let request = receive_of(wr, most, driver.endpoint.engine.spares())?;
-                    Ok(driver.endpoint.engine.post_receive(qp.qpn, request)?)
+                    let outcome = driver.endpoint.engine.post_receive(qp.qpn, request);
+                    outcome.map_err(receive_failure)
                 },
             )
         })
@@ -243,10 +254,8 @@ pub unsafe extern "C" fn post_srq_recv(
                 bad,
                 |wr| {
                     let request = receive_of(wr, srq.segments, driver.endpoint.engine.spares())?;
-                    Ok(driver
-                        .endpoint
-                        .engine
-                        .post_shared_receive(srq.id, request)?)
+                    let outcome = driver.endpoint.engine.post_shared_receive(srq.id, request);
+                    outcome.map_err(receive_failure)
                 },
             )
         })
