@@ -258,6 +258,52 @@ fn a_right_sender_passes_every_scenario() {
 }
 
 #[test]
+fn a_sender_that_obeys_our_rnr_timer_passes_with_any_patience() {
+    let (errors, scorecard) = run_suite_on(
+        Sender::default(),
+        "--sender patience=100us",
+        Bug::None,
+        "rnr",
+    );
+    assert!(
+        errors.is_empty() && scorecard.contains("1 passed"),
+        "{scorecard}"
+    );
+}
+
+/// The log of a suite with no `--sender`, on a bus that takes 4 ns for each of our frames.
+fn run_on_a_fast_bus(bug: Bug, longest: Duration) -> String {
+    let (mut responder, mut sender) = (simulator("--suite"), Sender::default());
+    let mut now = Duration::ZERO;
+    while !responder.is_suite_finished() && now < longest {
+        now += STEP;
+        while let Some(answer) = responder.transmit(now) {
+            now += Duration::from_nanos(4);
+            sender.hear(bug, now, &answer);
+        }
+        if let Some(request) = sender.turn(bug, now) {
+            responder.receive(now, &request);
+        }
+    }
+    _ = responder.finish(now);
+    responder.take_log()
+}
+
+#[test]
+fn the_suite_s_waits_follow_the_bus() {
+    let log = run_on_a_fast_bus(Bug::None, 40 * TIMEOUT);
+    assert!(log.contains("17 passed, 0 failed, 1 skipped"), "{log}");
+    let log = run_on_a_fast_bus(Bug::RetriesAfterFatal, 40 * TIMEOUT);
+    assert!(log.contains("FAIL    [recovery.after-fatal]"), "{log}");
+    // Its timer may only be slow.
+    let log = run_on_a_fast_bus(Bug::NoTimer, 40 * TIMEOUT);
+    assert!(
+        log.contains("give --sender patience=") && log.contains(" 0 failed"),
+        "{log}"
+    );
+}
+
+#[test]
 fn each_broken_sender_fails_for_its_own_reason() {
     for (bug, scenario, rule) in [
         (

@@ -129,6 +129,13 @@ impl Harness {
 
     /// Passes on the judgements that are made, and moves the suite on.
     fn advance(&mut self, now: Duration, endpoint: &mut Endpoint) {
+        if let Some(suite) = &mut self.suite {
+            suite.pace = endpoint.pace();
+            self.recovery.brief_patience = suite.brief_patience();
+            if let Some(notice) = suite.remark_on_pause(now) {
+                endpoint.events.notice(notice);
+            }
+        }
         self.recovery.handle_timeout(now);
         while let Some(reaction) = self.recovery.poll_reaction() {
             let notice = notice_of(&reaction);

@@ -4,11 +4,13 @@ use std::collections::VecDeque;
 use std::str::FromStr;
 use std::time::Duration;
 
-use crate::connect::spec::{Class, FaultSpec};
+use softroce_proto::pace::Pace;
+
+use crate::connect::spec::{Class, FaultSpec, SenderSpec};
 use crate::diagnose::Recovery;
 use crate::endpoint::events::{Grade, Notice, Score};
 use crate::rules::Rule;
-use crate::wire::{Headers, Operation, Position};
+use crate::wire::{Headers, Operation, Position, RnrTimer};
 
 /// How many requests must be executed before the first scenario, and at the end of each.
 const CALM_PACKETS: u64 = 24;
@@ -16,11 +18,16 @@ const CALM_PACKETS: u64 = 24;
 const MOST_PACKETS: u64 = 4096;
 /// How often a scenario is run again because the sender's reaction could not be judged.
 const MOST_RERUNS: u8 = 16;
+/// No wait of our choice is longer than this share of the sender's patience.
+const WAIT_SHARE: u32 = 8;
+/// 61 ms: long enough that a busy host does not hide a sender that ignores it.
+const LONGEST_RNR_CODE: u8 = 25;
 
 /// One step of `--suite`: faults that a sender must recover from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Scenario {
     pub name: &'static str,
+    /// The words in braces stand for waits: see [`Scenario::faults_for`].
     faults: &'static [&'static str],
     /// What the traffic must have.
     needs: Class,
@@ -71,7 +78,11 @@ impl Scenario {
             Class::Request,
             &["corrupt,op=request,nth=2"],
         ),
-        plain("reordered", Class::Request, &["reorder,op=request,nth=2"]),
+        plain(
+            "reordered",
+            Class::Request,
+            &["reorder,op=request,nth=2,by={10ms}"],
+        ),
         plain(
             "lost-resend",
             Class::Request,
@@ -81,7 +92,7 @@ impl Scenario {
         plain(
             "late-nak",
             Class::Request,
-            &[DROP_ONE, "delay-nak,by=2ms,nth=1"],
+            &[DROP_ONE, "delay-nak,by={2ms},nth=1"],
         ),
         plain("lost-ack", Class::Ack, &["lose-ack,nth=1"]),
         plain(
@@ -98,12 +109,12 @@ impl Scenario {
             Class::Request,
             &["duplicate,op=answer,count=4"],
         ),
-        plain("coalesced-acks", Class::Ack, &["coalesce,count=8"]),
+        plain("coalesced-acks", Class::Ack, &["coalesce,count=8,by={1ms}"]),
         plain("no-credits", Class::Ack, &["credits,count=8"]),
         plain(
             "rnr",
             Class::Of(Operation::Send),
-            &["rnr,op=send,timer=25,nth=1"],
+            &["rnr,op=send,timer={rnr},nth=1"],
         ),
         plain("cnp", Class::Request, &["cnp,nth=1"]),
         Scenario {
@@ -123,6 +134,26 @@ impl Scenario {
             )
         },
     ];
+
+    /// Its faults, with waits that fit a sender with this patience, on a bus of this pace.
+    fn faults_for(&self, patience: Duration, pace: Pace) -> Vec<FaultSpec> {
+        let fit = |usual: Duration| {
+            let wait = usual.min(pace.scale(usual)).min(patience / WAIT_SHARE);
+            wait.max(Duration::from_nanos(1))
+        };
+        let longest = fit(RnrTimer::new(LONGEST_RNR_CODE).duration());
+        let mut codes = (1..=LONGEST_RNR_CODE).rev();
+        let rnr_code = codes.find(|&code| RnrTimer::new(code).duration() <= longest);
+        let fitted = |text: &&str| {
+            let mut text = text.replace("{rnr}", &rnr_code.unwrap_or(1).to_string());
+            for millis in [1, 2, 10] {
+                let wait = fit(Duration::from_millis(millis)).as_nanos();
+                text = text.replace(&format!("{{{millis}ms}}"), &format!("{wait}ns"));
+            }
+            text.parse().expect("a valid fault")
+        };
+        self.faults.iter().map(fitted).collect()
+    }
 
     /// All but the last, since the one before it has ended the connection.
     pub fn usual() -> Vec<Scenario> {
@@ -164,6 +195,9 @@ pub struct Suite {
     announced: usize,
     reruns: u8,
     patience: Duration,
+    pub pace: Pace,
+    /// When a request was last executed, unless the user has been told of the pause since.
+    last_executed: Option<Duration>,
     seen: Vec<Class>,
     /// How many requests were executed since the scenario began, and since the last trouble.
     packets: u64,
@@ -181,6 +215,8 @@ impl Suite {
             announced: 0,
             reruns: 0,
             patience,
+            pace: Pace::default(),
+            last_executed: None,
             seen: Vec::new(),
             packets: 0,
             calm_packets: 0,
@@ -201,7 +237,30 @@ impl Suite {
     pub fn executed(&mut self, now: Duration) {
         self.packets += 1;
         self.calm_packets += 1;
-        self.progressed = Some(now);
+        (self.progressed, self.last_executed) = (Some(now), Some(now));
+    }
+
+    /// What would suit a simulator's bus in place of the usual patience, which takes it days.
+    pub fn brief_patience(&self) -> Option<Duration> {
+        let is_usual = self.patience == SenderSpec::default().patience;
+        Some(self.pace.scale(self.patience)).filter(|brief| is_usual && *brief < self.patience)
+    }
+
+    fn remark_time(&self) -> Option<Duration> {
+        let is_fatal = (self.running.as_ref()).is_some_and(|it| it.scenario.kind == Kind::Fatal);
+        let since = (self.last_executed).filter(|_| !is_fatal && !self.is_finished())?;
+        Some(since + self.brief_patience()?)
+    }
+
+    /// Says why a simulation seems to hang. It is no verdict, since the sender's timer may be slow.
+    pub fn remark_on_pause(&mut self, now: Duration) -> Option<Notice> {
+        self.remark_time().filter(|time| *time <= now)?;
+        let pause = now - self.last_executed.take()?;
+        Some(Notice::note(format!(
+            "the sender has made no progress for {pause:.1?} of simulator time, and counts as \
+             stopped only after {:?}; to judge it sooner, give --sender patience=TIME",
+            self.patience
+        )))
     }
 
     pub fn hear(&mut self, notice: &Notice) {
@@ -215,8 +274,13 @@ impl Suite {
         self.running.is_none() && self.waiting.is_empty()
     }
 
-    /// Later than the judge's own deadline, so that the judge names the reason if there is one.
     pub fn poll_timeout(&self) -> Option<Duration> {
+        let remark = self.remark_time();
+        remark.into_iter().chain(self.deadline()).min()
+    }
+
+    /// Later than the judge's own deadline, so that the judge names the reason if there is one.
+    fn deadline(&self) -> Option<Duration> {
         let progressed = self.progressed.filter(|_| !self.is_finished())?;
         Some(progressed + self.patience + self.patience / 4)
     }
@@ -231,7 +295,7 @@ impl Suite {
         if !recovery.is_calm() {
             (self.calm_packets, self.progressed) = (0, Some(now));
         }
-        let has_stalled = self.poll_timeout().is_some_and(|deadline| deadline <= now);
+        let has_stalled = self.deadline().is_some_and(|deadline| deadline <= now);
         let Some(running) = &mut self.running else {
             if has_stalled {
                 self.give_up("the sender stopped sending");
@@ -317,11 +381,7 @@ impl Suite {
                 undecided_before: recovery.undecided,
                 outcome: None,
             });
-            return (scenario
-                .faults
-                .iter()
-                .map(|text| text.parse().expect("a valid fault")))
-            .collect();
+            return scenario.faults_for(self.patience, self.pace);
         }
         Vec::new()
     }
@@ -362,5 +422,43 @@ impl Suite {
         );
         let rows = self.scores.iter().map(|score| format!("  {score}"));
         [title].into_iter().chain(rows).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::connect::spec::FaultKind;
+    use crate::wire::Syndrome;
+
+    fn longest_wait(patience: Duration, pace: Pace) -> Option<Duration> {
+        let faults = Scenario::ALL
+            .iter()
+            .flat_map(|it| it.faults_for(patience, pace));
+        let waits = faults.filter_map(|fault| match fault.kind {
+            FaultKind::Refuse(Syndrome::Rnr(timer)) => Some(timer.duration()),
+            FaultKind::Delay(longest)
+            | FaultKind::Reorder { longest, .. }
+            | FaultKind::Coalesce { longest, .. } => Some(longest),
+            _ => None,
+        });
+        waits.max()
+    }
+
+    #[test]
+    fn every_wait_fits_the_patience() {
+        for (patience, longest) in [(5_000_000, 61_440), (800, 100), (80, 10), (8, 10)] {
+            let [patience, longest] = [patience, longest].map(Duration::from_micros);
+            assert_eq!(longest_wait(patience, Pace::default()), Some(longest));
+        }
+    }
+
+    #[test]
+    fn every_wait_fits_the_bus() {
+        for (unit, longest) in [(4, 30), (1_000_000, 61_440)] {
+            let [unit, longest] = [unit, longest].map(Duration::from_micros);
+            let (patience, unit) = (SenderSpec::default().patience, Some(unit));
+            assert_eq!(longest_wait(patience, Pace { unit }), Some(longest));
+        }
     }
 }

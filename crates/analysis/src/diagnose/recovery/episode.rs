@@ -168,11 +168,16 @@ impl Episode {
     }
 
     pub fn deadline(&self, spec: &SenderSpec) -> Duration {
+        // A sender that obeys an RNR NAK is silent for that long.
+        let asked_to_wait = match self.nak {
+            Some(Syndrome::Rnr(timer)) => timer.duration(),
+            _ => Duration::ZERO,
+        };
         match self.need {
             Need::Stop => {
                 self.active + (spec.patience / STOP_SHARE).max(2 * spec.timeout.unwrap_or_default())
             }
-            _ => self.active + spec.patience,
+            _ => self.active + asked_to_wait + spec.patience,
         }
     }
 

@@ -71,6 +71,8 @@ pub struct Recovery {
     spec: SenderSpec,
     /// A suite is running, which can inject a fault again.
     can_repeat: bool,
+    /// In a simulator: the patience that would suit the bus.
+    pub brief_patience: Option<Duration>,
     flows: BTreeMap<Qpn, Flow>,
     /// The request that came last, and whether we still need it.
     latest: Option<(Qpn, Psn, bool)>,
@@ -88,6 +90,7 @@ impl Recovery {
         Recovery {
             spec,
             can_repeat,
+            brief_patience: None,
             flows: BTreeMap::new(),
             latest: None,
             endings: BTreeMap::new(),
@@ -171,8 +174,9 @@ impl Recovery {
             }
             endings.extend(ending);
         }
+        let spec_of = flow.specs(self.spec, self.brief_patience);
         flow.episodes.retain_mut(|episode| {
-            let ending = episode.request_came(&self.spec, now, (psn, &arrival), is_adaptive);
+            let ending = episode.request_came(&spec_of(episode), now, (psn, &arrival), is_adaptive);
             endings.extend(ending.clone());
             ending.is_none()
         });
@@ -298,19 +302,23 @@ impl Recovery {
 
     /// When [`Self::handle_timeout`] is next due.
     pub fn poll_timeout(&self) -> Option<Duration> {
-        let episodes = self.flows.values().flat_map(|flow| &flow.episodes);
-        episodes.map(|episode| episode.deadline(&self.spec)).min()
+        let deadlines = self.flows.values().flat_map(|flow| {
+            let spec_of = flow.specs(self.spec, self.brief_patience);
+            (flow.episodes.iter()).map(move |episode| episode.deadline(&spec_of(episode)))
+        });
+        deadlines.min()
     }
 
     /// Judges the senders that have been silent for too long.
     pub fn handle_timeout(&mut self, now: Duration) {
         let (spec, mut endings) = (self.spec, Vec::new());
         for (qpn, flow) in &mut self.flows {
+            let spec_of = flow.specs(spec, self.brief_patience);
             // The sender could not recover from later faults before the first.
             if let Some(first) = flow
                 .episodes
                 .iter()
-                .find(|open| open.deadline(&spec) <= now)
+                .find(|open| open.deadline(&spec_of(open)) <= now)
             {
                 endings.push((*qpn, first.timed_out(&spec)));
                 flow.episodes.clear();
@@ -348,6 +356,19 @@ impl Recovery {
 }
 
 impl Flow {
+    /// The settings by which each of its episodes is judged.
+    fn specs(
+        &self,
+        spec: SenderSpec,
+        brief_patience: Option<Duration>,
+    ) -> impl Fn(&Episode) -> SenderSpec + use<> {
+        let waits = self.waits;
+        move |episode| match episode.need {
+            Need::Stop => waits.hasten(spec, brief_patience),
+            _ => spec,
+        }
+    }
+
     fn disturb(&mut self) {
         self.disturbed_until = self.requests.highest();
     }

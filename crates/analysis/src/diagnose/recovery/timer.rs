@@ -26,6 +26,17 @@ impl Waits {
         self.0 = Some((shortest.min(wait), longest.max(wait)));
     }
 
+    /// How to judge a sender after a fatal NAK, when a wait of `brief` would suit the bus. Nothing
+    /// but time shows that it has stopped, so the wait is cut only if it still outlasts its timer.
+    pub fn hasten(self, spec: SenderSpec, brief: Option<Duration>) -> SenderSpec {
+        let timer = spec.timeout.max(self.0.map(|(_, longest)| longest));
+        let enough = (brief.zip(timer)).map(|(brief, timer)| brief.max(timer * TIMEOUT_SHARE));
+        SenderSpec {
+            patience: enough.map_or(spec.patience, |enough| enough.min(spec.patience)),
+            ..spec
+        }
+    }
+
     pub fn are_adaptive(self, spec: &SenderSpec) -> bool {
         let shows = |(shortest, longest): (Duration, Duration)| match spec.timeout {
             Some(timeout) => shortest < timeout.mul_f64(EARLY),
