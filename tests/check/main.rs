@@ -3,6 +3,7 @@
 mod files;
 mod limits;
 mod replay;
+mod responders;
 
 use std::fs;
 use std::io::Write;

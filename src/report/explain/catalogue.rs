@@ -188,9 +188,11 @@ This page is generated from `crates/proto/src/rules/catalogue` by `UPDATE_DOCS=1
                     !case.contains("differs:") && !case.contains("not-on-rxe:"),
                     "{rule}: {case}"
                 );
-                // A note is not a verdict, so its case need not cite it.
+                // A note is not a verdict, so its case need not cite it. Nor is a responder's mistake.
                 assert!(
-                    case.contains(rule.id()) || rule.entry().severity == Severity::Note,
+                    case.contains(rule.id())
+                        || rule.entry().severity == Severity::Note
+                        || rule.id().starts_with("responder."),
                     "{rule}: {case}"
                 );
             }

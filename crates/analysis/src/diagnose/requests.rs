@@ -142,6 +142,7 @@ impl Flow {
             let is_unsure = mended.is_some() && packet.payload.len() < packet.payload_len;
             let is_known = packet.opcode().operation() != Operation::Reserved && !is_unsure;
             let (stream, setting) = self.stream_in(conditions);
+            stream.follow_memory(packet, &admitted, judge);
             stream.record(
                 admitted,
                 is_known.then_some(open),

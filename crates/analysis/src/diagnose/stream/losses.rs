@@ -118,6 +118,20 @@ impl Losses {
         }
     }
 
+    /// The first PSN of the gap that ends right before `at`.
+    pub fn hole_before(&self, at: At) -> Option<At> {
+        let hole = self.holes.iter().find(|hole| hole.psns.end == at)?;
+        Some(hole.psns.start)
+    }
+
+    /// The newest sequence NAK was the responder's mistake.
+    pub fn forget_nak(&mut self, judge: &mut Judge<'_>) {
+        if let Some(key) = self.take_blame() {
+            judge.findings.withdraw(key);
+        }
+        (self.unheeded, self.late) = (None, None);
+    }
+
     pub fn take_blame(&mut self) -> Option<FindingKey> {
         self.unheeded.as_mut()?.blamed.take()
     }

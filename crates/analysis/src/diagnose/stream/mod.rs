@@ -9,11 +9,13 @@ mod pairing;
 mod predictions;
 mod reactions;
 mod refusals;
+mod responder;
 mod responses;
 mod retransmissions;
 mod seal;
 mod silence;
 mod skips;
+mod spills;
 mod stall;
 mod start;
 
@@ -85,6 +87,8 @@ pub struct Stream {
     responses: responses::Responses,
     refusals: refusals::Refusals,
     reactions: reactions::Reactions,
+    responder: responder::Responder,
+    shadow: Option<Box<spills::Shadow>>,
 }
 
 /// Where a request stands, and what it is to be checked against.
@@ -187,7 +191,9 @@ impl Stream {
     pub fn restart(&mut self, setting: Setting<'_>, judge: &mut Judge<'_>) {
         let before_restart = self.next_psn(setting.mtu);
         let is_sudden = !judge.place.is_later_by(PAUSE, self.last);
+        let fatal = self.responder.fatal.filter(|_| is_sudden);
         self.settle(None, setting, judge);
+        self.responder.fatal = fatal;
         self.numbering.may_be_retransmission = is_sudden;
         self.numbering.before_restart = before_restart;
         self.numbering.is_restarted = true;
@@ -232,6 +238,7 @@ impl Stream {
         }
         // A copy from the far side of a router may come after the response to the original.
         if !is_copy {
+            self.show_request_to_responder(&sent, relation);
             self.end_silence(&sent, relation, judge);
             self.follow_nak(&sent, setting, judge);
             self.follow_refusals(&sent, judge);
@@ -354,6 +361,7 @@ impl Stream {
         setting: Setting<'_>,
         judge: &mut Judge<'_>,
     ) {
+        self.settle_responder(setting, judge);
         self.settle_standstill(judge);
         self.settle_responses(setting, judge);
         self.judge_silence(setting, judge);

@@ -2,9 +2,12 @@
 
 use super::Stream;
 use super::history::{At, psn_of};
+use super::responder::blame_responder;
 use super::{FAR_AFTER_PAUSE, Setting};
 use crate::diagnose::FindingKey;
+use crate::diagnose::findings::{Claim, Tally};
 use crate::diagnose::judge::Judge;
+use crate::rules::Rule;
 use crate::wire::Psn;
 
 #[derive(Debug, Default)]
@@ -23,7 +26,13 @@ impl Predictions {
     }
 
     /// The responder has executed every request before `end`.
-    pub fn settle_before(&mut self, end: At, is_sure: bool, judge: &mut Judge<'_>) {
+    pub fn settle_before(
+        &mut self,
+        end: At,
+        is_sure: bool,
+        setting: Setting<'_>,
+        judge: &mut Judge<'_>,
+    ) {
         let is_taken = |psn: Psn| psn.is_before(psn_of(end));
         for (key, _) in self.presumed.extract_if(.., |(_, psn)| is_taken(*psn)) {
             judge.findings.disprove(key);
@@ -31,6 +40,14 @@ impl Predictions {
         for (key, _, frame) in self.refusals.extract_if(.., |(_, psn, _)| is_taken(*psn)) {
             if let Some(draft) = judge.findings.get(key).filter(|_| is_sure) {
                 draft.accepted.get_or_insert((frame, judge.place));
+                if draft.topic.rule == Rule::IcrcMismatch {
+                    let text = "acknowledged a request with a wrong ICRC";
+                    let claim = Claim::new(Tally::Of("response"), text).remark(format!(
+                        "the request is frame {frame}; or else only the capture has it damaged"
+                    ));
+                    let rule = Rule::ResponderIcrcUnchecked;
+                    blame_responder(rule, judge.place, claim, setting, judge);
+                }
             }
         }
     }

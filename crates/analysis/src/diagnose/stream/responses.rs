@@ -2,10 +2,11 @@
 
 use super::history::{At, Sent, possible, psn_of};
 use super::losses::missed_by_capture;
+use super::responder::blame_responder;
 use super::{FAR, Setting, Stream};
+use crate::diagnose::Place;
 use crate::diagnose::findings::{Claim, Tally};
 use crate::diagnose::judge::Judge;
-use crate::diagnose::{Place, Subject};
 use crate::rules::response::{self, Awaited};
 use crate::rules::{Cause, Check, Rule, Severity, Violation};
 use crate::wire::{Aeth, Mtu, Nak, Operation, Packet, Syndrome};
@@ -41,6 +42,7 @@ impl Stream {
         if aeth.is_none() && packet.opcode().operation() != Operation::ReadResponse {
             return;
         }
+        self.judge_responder(packet, setting, judge);
         if is_positive && self.is_from_before_restart(at) {
             return;
         }
@@ -64,7 +66,7 @@ impl Stream {
                     end
                 };
                 let is_sure = !self.has_rival && !setting.lossy;
-                self.predictions.settle_before(executed, is_sure, judge);
+                (self.predictions).settle_before(executed, is_sure, setting, judge);
             }
         }
         self.reactions.take_response(at, syndrome, judge);
@@ -72,7 +74,10 @@ impl Stream {
             Some(Syndrome::Nak(Nak::Sequence)) => self.take_sequence_nak(at, setting, judge),
             Some(Syndrome::Nak(nak)) => self.take_fatal_nak(nak, at, setting, judge),
             Some(Syndrome::Rnr(timer)) => self.take_rnr_nak(timer, at, judge),
-            _ if is_near => self.follow_read(packet, at, judge),
+            _ if is_near => {
+                self.follow_read(packet, at, judge);
+                self.compare_memory(packet, setting, judge);
+            }
             _ => {}
         }
     }
@@ -214,12 +219,7 @@ impl Stream {
                 .severity(Severity::Warning)
                 .remark("or else the sniffer stores each ACK before its request"),
         };
-        let mut judge = judge.back_at(place);
-        judge.subject = Subject {
-            path: judge.subject.path.reversed(),
-            qpn: setting.params.sender().qpn,
-        };
-        judge.blame(Rule::ResponseUnasked, None, || claim);
+        blame_responder(Rule::ResponseUnasked, place, claim, setting, judge);
         true
     }
 }

@@ -39,7 +39,7 @@ fn an_acknowledged_packet_is_not_said_to_be_dropped() {
     );
     let report = script
         .answer(ACK, 2)
-        .gives_as(Error, &["icrc.byte-swapped"]);
+        .gives_as(Error, &["icrc.byte-swapped", "responder.icrc-unchecked"]);
     assert!(!report.findings[0].headline.contains("would"));
 
     // Only the sniffer's copy is damaged, unless the packet was sent again.
@@ -50,7 +50,7 @@ fn an_acknowledged_packet_is_not_said_to_be_dropped() {
     };
     let report = damaged()
         .answer(ACK, 1)
-        .gives_as(Warning, &["icrc.mismatch"]);
+        .gives_as(Warning, &["icrc.mismatch", "responder.icrc-unchecked"]);
     assert!(!report.findings[0].headline.contains("would"));
     damaged()
         .writes([1])

@@ -11,6 +11,7 @@ mod mistakes;
 mod pauses;
 mod reactions;
 mod recordings;
+mod responders;
 mod scene;
 mod script;
 mod unfinished;

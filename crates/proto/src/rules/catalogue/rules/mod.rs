@@ -3,6 +3,7 @@
 mod delivery;
 mod network;
 mod requests;
+mod responder;
 mod responses;
 mod testing;
 
@@ -21,7 +22,7 @@ pub struct RuleEntry {
 }
 
 catalogue! {
-    [delivery requests responses network testing]
+    [delivery requests responses responder network testing]
     /// What was broken.
     Rule, RuleEntry;
 }
