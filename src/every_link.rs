@@ -12,8 +12,8 @@ use crate::connect::spec::{BenchSpec, Declared};
 use crate::connect::{handshake, rping};
 use crate::endpoint::Medium;
 use crate::link::MemoryLink;
-use crate::probe::Case;
 use crate::probe::examine::{Connect, Grade, Peer, examine};
+use crate::probe::{Case, Tap};
 use crate::report::live::{Outputs, Terminal};
 use crate::responder::{Config, Server};
 use crate::verbs::raw::RawDevice;
@@ -65,13 +65,14 @@ fn probe(device: &Device, server: IpAddr, names: &[&str]) -> usize {
         way: Connect::Perftest {
             verb: None,
             over_cm: true,
+            transport: crate::wire::Transport::Rc,
         },
     };
     let mut cases = Case::all().unwrap();
     cases.retain(|case| names.is_empty() || names.contains(&case.name));
     let mut passed = 0;
-    let wait = Duration::from_secs(20);
-    let result = examine((&peer, device), cases, wait, &mut |graded| {
+    let wait = Some(Duration::from_secs(20));
+    let result = examine((&peer, &Tap::new(device)), cases, wait, &mut |graded| {
         assert_ne!(graded.result, Grade::Fail, "{graded:?}");
         passed += usize::from(graded.result == Grade::Pass);
     });

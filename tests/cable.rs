@@ -203,6 +203,26 @@ fn a_design_with_only_cm_is_benched_and_pinged() {
 }
 
 #[test]
+fn the_whole_probe_takes_few_cycles_and_the_simulation_s_end_fails_no_case() {
+    let design = responder(&format!("--ip {DESIGN} {REGION}"), "ethernet");
+    let mut bench = Bench::new(design, "ethernet");
+    let probe = format!("probe {DESIGN} -R {REGION} -m 1024");
+    assert_ends(bench.run(&probe), 0, " 0 failed");
+    // Three minutes of a core that runs 12,000 cycles a second.
+    let time = bench.bus.now;
+    assert!(time < CYCLE * 12_000 * 180, "{time:?}");
+
+    let child = bench.attach(&probe);
+    bench.bus.run_until(|bus| bus.now > time + time / 2);
+    bench.bus.ends.0.close();
+    let ended = ending(child);
+    assert!(!ended.1.contains("FAIL"), "{}", ended.1);
+    assert_ends(ended, 2, "has ended");
+    let refused = ending(bench.spawn(&format!("probe {DESIGN}")));
+    assert_ends(refused, 2, "no TCP handshake");
+}
+
+#[test]
 fn a_simulation_that_stands_still_causes_no_retransmission() {
     let mut bench = Bench::new(
         responder(&format!("--ip {DESIGN} {QP} {REGION}"), "ethernet"),

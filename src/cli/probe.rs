@@ -9,13 +9,15 @@ use super::declared::DeclaredArgs;
 use super::exit::{Exit, Failure, Outcome, print};
 use super::link::LinkArgs;
 use super::output::Outputs;
-use crate::connect::handshake;
+use crate::connect::handshake::{self, Verb};
 use crate::connect::spec::{self, Declared};
-use crate::probe::Case;
+use crate::diagnose::counted;
 use crate::probe::examine::{Connect, Grade, Graded, Peer, examine};
+use crate::probe::{Case, Tap};
 use crate::report::findings::json;
 use crate::report::junit;
 use crate::responder::TestName;
+use crate::rules::Rule;
 use crate::verbs::DeviceOptions;
 use crate::wire::{Mac, Mtu, Transport};
 
@@ -28,6 +30,10 @@ pub struct Args {
     /// The stock server's test, such as write_bw [default: a server that allows everything]
     #[arg(long, value_name = "NAME", conflicts_with_all = ["qp", "mr"])]
     test: Option<TestName>,
+
+    /// rc, or uc or ud against `ib_send_lat -s 8192` with the same -c [default: rc]
+    #[arg(long, short = 'c', value_name = "TYPE", value_parser = spec::parse_transport, conflicts_with_all = ["qp", "mr"])]
+    transport: Option<Transport>,
 
     /// Connect by RDMA-CM: as perftest's -R does, or with --mr, plainly
     #[arg(long, short = 'R', conflicts_with = "qp")]
@@ -49,7 +55,7 @@ pub struct Args {
     #[arg(long, short, value_name = "BYTES", value_parser = spec::parse_mtu)]
     mtu: Option<Mtu>,
 
-    /// With --qp: a shell command that makes its queue pairs fresh after a fatal case
+    /// With --qp: a shell command that makes its queue pairs fresh after a case that is fatal or fails
     #[arg(long, value_name = "COMMAND", requires = "qp")]
     reset: Option<String>,
 
@@ -57,9 +63,9 @@ pub struct Args {
     #[arg(long, value_name = "NAME", value_delimiter = ',')]
     case: Vec<String>,
 
-    /// The longest that an answer may take
-    #[arg(long, value_name = "TIME", default_value = "2s", value_parser = spec::parse_duration)]
-    wait: Duration,
+    /// The longest that a response may take [default: 2s, or with --sim what suits the bus]
+    #[arg(long, value_name = "TIME", value_parser = spec::parse_duration)]
+    wait: Option<Duration>,
 
     /// Print the names of the cases, and send nothing
     #[arg(long)]
@@ -72,6 +78,10 @@ pub struct Args {
     /// Also write the results as JUnit XML
     #[arg(long, value_name = "FILE")]
     junit: Option<PathBuf>,
+
+    /// Record both directions as pcapng, with each packet's case as its comment
+    #[arg(long, value_name = "FILE")]
+    pcap: Option<PathBuf>,
 
     #[command(flatten)]
     link: LinkArgs,
@@ -98,21 +108,37 @@ impl Args {
 
     fn way(&self, declared: Declared) -> Result<Connect, Failure> {
         let Declared { qps, regions, .. } = declared;
-        if self.test.is_some_and(|test| test.latency) {
-            return Err("--test: the probe needs a bandwidth test's server".into());
+        let transport = self.transport.unwrap_or(Transport::Rc);
+        let mut verb = self.test.map(|test| test.verb);
+        if transport == Transport::Rc {
+            if self.test.is_some_and(|test| test.latency) {
+                return Err("--test: on RC the probe needs a bandwidth test's server".into());
+            }
+        } else if self.cm || (self.test).is_some_and(|it| !it.latency || it.verb != Verb::Send) {
+            return Err(format!("on {transport} the probe needs send_lat, without -R").into());
+        } else {
+            verb = Some(Verb::Send);
         }
-        if qps.iter().any(|qp| qp.transport != Transport::Rc) {
-            return Err("--qp: the probe is for RC queue pairs".into());
+        let is_probed = |it| [Transport::Rc, Transport::Uc, Transport::Ud].contains(&it);
+        if !is_probed(transport) || !qps.iter().all(|qp| is_probed(qp.transport)) {
+            return Err("the probe is for RC, UC and UD queue pairs".into());
         }
+        let needs_region = qps.iter().any(|qp| qp.transport == Transport::Rc);
         Ok(match (&regions[..], qps.is_empty()) {
-            ([], true) => Connect::Perftest {
-                verb: self.test.map(|test| test.verb),
-                over_cm: self.cm,
-            },
+            ([], true) => {
+                if !self.cm {
+                    self.link.refuse_tcp()?;
+                }
+                Connect::Perftest {
+                    verb,
+                    over_cm: self.cm,
+                    transport,
+                }
+            }
             ([region], true) if self.cm => Connect::Cm(region.clone()),
-            ([region], false) => Connect::Fixed {
+            (all, false) if all.len() == 1 || all.is_empty() && !needs_region => Connect::Fixed {
                 qps,
-                region: region.clone(),
+                region: all.first().cloned(),
                 reset: self.reset.clone(),
             },
             _ => {
@@ -150,16 +176,26 @@ pub fn run(mut args: Args) -> Outcome {
         way: args.way(declared)?,
     };
     let junit = outputs.open("--junit", args.junit.as_deref())?;
-    let device = args.link.open(gid, DeviceOptions::new())?;
+    let recording = outputs.open("--pcap", args.pcap.as_deref())?;
+    let device = args
+        .link
+        .open(gid, DeviceOptions::new().peer_mac(args.mac))?;
+    let tap = Tap::new(&device);
+    if let Some(file) = recording {
+        tap.record(file.begin()?)?;
+    }
     let mut results = Vec::new();
-    let ending = examine((&peer, &device), cases, args.wait, &mut |graded| {
+    let ending = examine((&peer, &tap), cases, args.wait, &mut |graded| {
         if !args.json {
             // A failure to print shows again below.
             print(|out| write_row(out, &graded)).ok();
         }
         results.push(graded);
     });
-    let error = ending.err().map(|error| format!("{error:#}"));
+    let error = ending
+        .and(tap.finish())
+        .err()
+        .map(|error| format!("{error:#}"));
     if let Some(error) = error.as_ref().filter(|_| results.is_empty()) {
         return Err(error.into());
     }
@@ -177,10 +213,10 @@ pub fn run(mut args: Args) -> Outcome {
         serde_json::json!({ "version": 1, "counts": counts, "cases": results, "error": error });
     print(|out| match args.json {
         true => json::write(out, &document),
-        false => writeln!(
-            out,
-            "{pass} passed, {fail} failed, {observed} observed, {skipped} skipped"
-        ),
+        false => write_mistakes(out, &results).and_then(|()| {
+            let rest = format!("{observed} observed, {skipped} skipped");
+            writeln!(out, "{pass} passed, {fail} failed, {rest}")
+        }),
     })?;
     if let Some(file) = junit {
         file.write(|out| suite(&peer, &results, error.as_deref()).write(out))?;
@@ -197,6 +233,19 @@ fn write_row(out: &mut dyn Write, graded: &Graded) -> io::Result<()> {
     let result = ["pass", "FAIL", "observed", "skipped"][graded.result as usize];
     let row = format!("{result:<9}{:<42} {}", graded.case, graded.message);
     writeln!(out, "{}", row.trim_end())
+}
+
+/// One mistake often fails many cases.
+fn write_mistakes(out: &mut dyn Write, results: &[Graded]) -> io::Result<()> {
+    for &rule in Rule::ALL {
+        let cases = Vec::from_iter(results.iter().filter(|it| it.mistake == Some(rule)));
+        if let Some(first) = cases.first() {
+            let (entry, count) = (rule.entry(), counted(cases.len() as u64, "case"));
+            writeln!(out, "\nerror[{rule}]: {count}, first {}", first.case)?;
+            writeln!(out, "  {}\n  fix: {}", entry.summary, entry.fix)?;
+        }
+    }
+    Ok(())
 }
 
 fn suite(peer: &Peer, results: &[Graded], error: Option<&str>) -> junit::Suite {

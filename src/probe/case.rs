@@ -111,6 +111,8 @@ impl Fit {
     const WRITTEN_MTU: i128 = 256;
     /// Unless they count from its end, cases stay within so many packets of a region's start.
     pub(super) const WINDOW_PACKETS: usize = 3;
+    /// Of a responder's memory. A WRITE of whole words works even without byte enables.
+    pub(super) const WIDEST_WORD: usize = 64;
 
     /// With a region that we fill ourselves.
     pub fn new(mtu: Mtu) -> Fit {
@@ -129,10 +131,10 @@ impl Fit {
         len + packets * (i128::from(self.mtu.bytes()) - Self::WRITTEN_MTU)
     }
 
-    /// The aligned word that pulses use, and cases leave alone.
+    /// The aligned word that health checks use, and cases leave alone.
     pub(super) fn pulse_offset(&self) -> usize {
         let window = Self::WINDOW_PACKETS * self.mtu.bytes() as usize;
-        (window.min(self.contents.len()) / 8 - 1) * 8
+        window - Self::WIDEST_WORD
     }
 }
 

@@ -10,6 +10,7 @@ mod fields;
 mod frames;
 mod parse;
 mod script;
+mod tap;
 #[cfg(test)]
 mod tests;
 mod wire;
@@ -19,4 +20,5 @@ pub use case::{Case, Fit, HealthCheck, Side, pattern};
 pub use frames::{Ends, Numbers, Station};
 pub use parse::{health_check, script};
 pub use script::{Answer, Completion, Data, Quirk, Request, Script, Setup, Step, WORD};
+pub use tap::Tap;
 pub use wire::{OnDevice, Wire};

@@ -27,6 +27,7 @@ pub fn script<'a>(lines: impl IntoIterator<Item = &'a str>, fit: &Fit) -> Result
         needs_bounds: false,
         counts_messages: false,
         is_first: false,
+        other_nak: None,
     };
     for line in lines {
         read_line(&mut script, line, fit).with_context(|| format!("in '{line}'"))?;
@@ -57,6 +58,7 @@ fn statement(script: &mut Script, text: &str, fit: &Fit) -> Result<()> {
         "memory" => memory(script, &mut fields, fit)?,
         "completes" => (script.completions).push(completion(script.setup.transport, &mut fields)?),
         "counts-messages" => script.counts_messages = true,
+        "also-right" => script.other_nak = Some(fields.required("code")?),
         "touch" => return statement(script, &text.replacen(word, &touch(fit), 1), fit),
         // The queue pair answers after all that went before, which also proves its silences.
         "alive" => {
@@ -70,15 +72,27 @@ fn statement(script: &mut Script, text: &str, fit: &Fit) -> Result<()> {
         }
         _ => {
             script.needs_bounds |= text.contains("va=start") || text.contains("va=end");
+            let request = request(opcode(word)?, &mut fields, fit)?;
             script.steps.push(Step {
-                text: text.to_owned(),
-                request: request(opcode(word)?, &mut fields, fit)?,
+                text: as_sent(text, &request),
+                request,
                 answers: Vec::new(),
                 is_closing: false,
             });
         }
     }
     fields.all_used()
+}
+
+/// The statement, with the lengths and the offset that the packet really has.
+fn as_sent(text: &str, request: &Request) -> String {
+    let fitted = |word: &str| match (word.split_once('='), request.headers.target()) {
+        (Some(("data", _)), _) => format!("payload={}", request.payload.len()),
+        (Some(("len", _)), Some(target)) => format!("len={}", target.len),
+        (Some(("va", _)), Some(target)) => format!("va={}", target.va.cast_signed()),
+        _ => word.to_owned(),
+    };
+    Vec::from_iter(text.split_whitespace().map(fitted)).join(" ")
 }
 
 fn close_with(script: &mut Script, line: &str, fit: &Fit) -> Result<()> {
@@ -90,10 +104,10 @@ fn close_with(script: &mut Script, line: &str, fit: &Fit) -> Result<()> {
 
 /// A request of one packet that draws an ACK and changes no memory.
 fn touch(fit: &Fit) -> String {
-    let at = fit.pulse_offset();
+    let (at, end) = (fit.pulse_offset(), fit.pulse_offset() + Fit::WIDEST_WORD);
     match fit.health_check {
         HealthCheck::Send => "send-only data=a[0..4]".to_owned(),
-        _ => format!("write-only va={at:#x} data=m[{at:#x}..{:#x}]", at + 4),
+        _ => format!("write-only va={at:#x} data=m[{at:#x}..{end:#x}]"),
     }
 }
 

@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::case::Fit;
 use crate::rules::{Access, QpState};
-use crate::wire::{Headers, Mtu, Opcode, Psn, Qpn, Syndrome, Transport};
+use crate::wire::{Headers, Mtu, Nak, Opcode, Operation, Psn, Qpn, RnrTimer, Syndrome, Transport};
 
 /// Where in the region the word of the atomic cases lies.
 pub const WORD: usize = 8;
@@ -30,9 +30,17 @@ pub struct Script {
     pub counts_messages: bool,
     /// Its subject is a queue pair that has executed nothing.
     pub is_first: bool,
+    /// A NAK that is as right as the one in the script.
+    pub other_nak: Option<u8>,
 }
 
 impl Script {
+    /// Whether it has a WRITE.
+    pub fn writes(&self) -> bool {
+        let mut opcodes = self.steps.iter().map(|it| it.request.headers.bth.opcode);
+        opcodes.any(|opcode| opcode.operation() == Operation::Write)
+    }
+
     /// The region at the end, as far as the set-up gives it.
     pub fn memory(&self) -> Vec<u8> {
         let mut memory = self.setup.region.clone();
@@ -101,7 +109,7 @@ impl Default for Setup {
 /// One request, and the responses that it must draw.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Step {
-    /// As it is written in the case.
+    /// As it is written in the case, with the lengths that it has at this path MTU.
     pub text: String,
     pub request: Request,
     /// None means silence.
@@ -155,9 +163,23 @@ pub struct Answer {
 }
 
 impl Answer {
-    fn rnr_timer(&self) -> Option<u8> {
-        match Syndrome::from_byte(self.aeth?.0) {
-            Syndrome::Rnr(timer) => Some(timer.code()),
+    /// Its syndrome, if it is a NAK or an RNR NAK.
+    pub fn refusal(&self) -> Option<Syndrome> {
+        Some(Syndrome::from_byte(self.aeth?.0)).filter(|syndrome| !syndrome.is_ack())
+    }
+
+    pub fn is_plain_ack(&self) -> bool {
+        self.opcode == Opcode::ACKNOWLEDGE && self.refusal().is_none()
+    }
+
+    /// Whether it is a NAK that ends the connection.
+    pub fn is_fatal(&self) -> bool {
+        matches!(self.refusal(), Some(Syndrome::Nak(nak)) if nak != Nak::Sequence)
+    }
+
+    pub fn rnr_timer(&self) -> Option<RnrTimer> {
+        match self.refusal()? {
+            Syndrome::Rnr(timer) => Some(timer),
             _ => None,
         }
     }
@@ -186,7 +208,7 @@ impl fmt::Display for Answer {
         }
         write!(f, " psn={}", self.psn)?;
         if let Some(timer) = self.rnr_timer().filter(|_| f.alternate()) {
-            write!(f, " timer={timer}")?;
+            write!(f, " timer={}", timer.code())?;
         }
         if let Some((_, msn)) = self.aeth.filter(|_| f.alternate()) {
             write!(f, " msn={msn}")?;

@@ -44,6 +44,82 @@ fn our_responder_passes_all_that_can_be_played() {
 
 #[softroce_testing::needs(namespaces)]
 #[test]
+fn all_that_is_legal_passes() {
+    in_namespace(|| {
+        wire_up();
+        let cases = "--wait 20s --case write-of-three-packets,gap-is-naked-once,bad-icrc,\
+                     duplicate-send-is-acknowledged,read-sees-an-earlier-write";
+        for habit in ["duplicate,op=ack", "rnr,op=send,nth=1,timer=1"] {
+            let (report, _) = probe(&format!("--fault {habit}"), cases);
+            assert_eq!(report["counts"]["pass"], 5, "{habit}: {report}");
+        }
+    });
+}
+
+#[softroce_testing::needs(namespaces)]
+#[test]
+fn a_failure_does_not_spread_to_later_cases() {
+    in_namespace(|| {
+        wire_up();
+        let cases = "--wait 2s --case gap-is-naked-once,read-of-exactly-the-mtu,bad-icrc";
+        for numbers in ["", DECLARED] {
+            let responder = format!("{numbers} --fault drop,op=nak");
+            let (report, _) = probe(&responder, &format!("{numbers} {cases}"));
+            assert_eq!(report["cases"][0]["mistake"], "responder.silent");
+            assert_eq!(report["counts"]["pass"], 2, "{report}");
+        }
+    });
+}
+
+#[softroce_testing::needs(namespaces)]
+#[test]
+fn uc_and_ud_are_judged_by_memory_and_by_replies() {
+    in_namespace(|| {
+        wire_up();
+        for transport in ["uc", "ud"] {
+            let (report, status) = probe("", &format!("--wait 20s -c {transport}"));
+            let passed = with_result(&report, "pass").len();
+            assert!(status == 0 && passed >= 6, "{report}");
+        }
+        let (report, _) = probe("--fault drop,op=send,nth=2", "-c ud --case ud-sends");
+        assert_eq!(report["cases"][0]["mistake"], "responder.refuses-valid");
+
+        let uc = "--qp qpn=0x12,peer-qpn=0x23,psn=0,type=uc";
+        let cases = "--case uc-write-and-send,uc-survives-an-unknown-key";
+        let both = format!("{DECLARED} {uc}");
+        let (report, _) = probe(&both, &format!("{both} {cases}"));
+        assert_eq!(report["counts"]["pass"], 2, "{report}");
+        let deaf = format!("{both} --fault drop,qpn=0x12");
+        let (report, _) = probe(&deaf, &format!("{both} {cases}"));
+        assert_eq!(report["counts"]["fail"], 2, "{report}");
+        // Silence alone shows nothing.
+        let alone = format!("{uc} --mr va=0x10000,len=64K,rkey=0x1234 {cases}");
+        assert_eq!(probe(&deaf, &alone).0["counts"]["observed"], 2);
+    });
+}
+
+#[softroce_testing::needs(namespaces)]
+#[test]
+fn the_recording_of_a_right_responder_has_no_finding_against_it() {
+    in_namespace(|| {
+        wire_up();
+        let file = tempfile::NamedTempFile::new().unwrap();
+        let path = file.path().display();
+        assert_eq!(probe("", &format!("-R --wait 20s --pcap {path}")).1, 0);
+        let report: Value =
+            serde_json::from_str(&client(&format!("check --json {path}")).0).unwrap();
+        let findings = report["findings"].as_array().unwrap().iter();
+        let rules = Vec::from_iter(findings.map(|it| it["rule"].as_str().unwrap()));
+        assert!(rules.contains(&"rkey.unknown"), "{rules:?}");
+        assert!(
+            !rules.iter().any(|it| it.starts_with("responder.")),
+            "{report}"
+        );
+    });
+}
+
+#[softroce_testing::needs(namespaces)]
+#[test]
 fn cm_and_fixed_numbers_connect_too() {
     in_namespace(|| {
         wire_up();

@@ -12,7 +12,7 @@ use crate::connect::handshake::{Abilities, ClientStep, QpRecord, Report, Test, V
 use crate::connect::spec::{QpSpec, RegionSpec};
 use crate::endpoint::Medium;
 use crate::endpoint::framer::Marking;
-use crate::probe::{Ends, Numbers, OnDevice, SENDER_QPN, Station};
+use crate::probe::{Ends, Numbers, SENDER_QPN, Station, Tap};
 use crate::rules::Access;
 use crate::verbs::raw::RawDevice;
 use crate::verbs::{CmOptions, Device, QpOptions, QueuePair, Transport};
@@ -20,6 +20,8 @@ use crate::wire::{Mac, Mtu, Psn, Qpn, Vlans};
 
 /// What perftest registers for a bandwidth test with its own default size.
 const PERFTEST_SIZE: u64 = 65_536;
+/// The message size of a send_lat server: two packets of any path MTU.
+const LATENCY_SIZE: u64 = 8192;
 
 /// How the probe gets a queue pair of the responder.
 #[derive(Clone, Debug)]
@@ -28,12 +30,15 @@ pub enum Connect {
     Perftest {
         verb: Option<Verb>,
         over_cm: bool,
+        /// For UC and UD the test is send_lat, whose server replies to each message.
+        transport: Transport,
     },
     Cm(RegionSpec),
-    /// Each queue pair serves until a case ends it. The command makes them all fresh again.
+    /// Each RC queue pair serves until a case ends it. The command makes them all fresh again.
     Fixed {
         qps: Vec<QpSpec>,
-        region: RegionSpec,
+        /// UD needs none.
+        region: Option<RegionSpec>,
         reset: Option<String>,
     },
 }
@@ -66,7 +71,8 @@ pub struct Offer {
 
 #[derive(Debug)]
 pub struct Connection {
-    pub wire: OnDevice,
+    pub transport: Transport,
+    pub qkey: u32,
     pub numbers: Numbers,
     pub own_qpn: Qpn,
     pub psn: Psn,
@@ -76,6 +82,19 @@ pub struct Connection {
     caveat: Option<String>,
     _talk: Option<Running>,
     _qp: Option<QueuePair>,
+}
+
+impl Connection {
+    /// Whether a queue pair of our device responds to the peer's own requests.
+    pub fn has_own_qp(&self) -> bool {
+        self._qp.is_some()
+    }
+
+    /// How many messages a latency server awaits before it ends.
+    pub fn messages_awaited(&self) -> u64 {
+        let is_latency = self._talk.is_some() && self.transport != Transport::Rc;
+        u64::from(is_latency) * Test::new(Verb::Send, false).iterations
+    }
 }
 
 /// A handshake that has reached the test itself.
@@ -98,8 +117,11 @@ impl Drop for Running {
 #[derive(Debug)]
 pub struct Connector<'a> {
     pub peer: &'a Peer,
+    pub tap: &'a Tap,
     pub ends: Ends,
-    /// The longest that a plain request has taken.
+    /// The longest that a response may take, if the user has said so.
+    pub wait: Option<Duration>,
+    /// How long a plain request took on the latest connection.
     pub usual_delay: Duration,
     /// That of the latest connection.
     pub caveat: Option<String>,
@@ -113,7 +135,8 @@ pub struct Connector<'a> {
 }
 
 impl<'a> Connector<'a> {
-    pub fn new(peer: &'a Peer, device: &'a Device) -> Result<Connector<'a>> {
+    pub fn new(peer: &'a Peer, tap: &'a Tap, wait: Option<Duration>) -> Result<Connector<'a>> {
+        let device = tap.device();
         let (raw, ip) = (
             RawDevice::new(device.clone()),
             device.source_for(peer.gid, peer.source)?,
@@ -137,6 +160,8 @@ impl<'a> Connector<'a> {
         let vlans = hop.map_or(Vlans::NONE, |hop| hop.vlans);
         Ok(Connector {
             peer,
+            tap,
+            wait,
             ends: Ends {
                 sender: Station { mac: own_mac, ip },
                 target: Station { mac, ip: peer.gid },
@@ -155,31 +180,46 @@ impl<'a> Connector<'a> {
         })
     }
 
-    pub fn offer(&self) -> Offer {
+    /// The queue pairs of this transport that the user has declared.
+    fn declared(&self, transport: Transport) -> Vec<&'a QpSpec> {
+        let Connect::Fixed { qps, .. } = &self.peer.way else {
+            return Vec::new();
+        };
+        qps.iter().filter(|qp| qp.transport == transport).collect()
+    }
+
+    pub fn declared_mtu(&self, transport: Transport) -> Option<Mtu> {
+        Some((self.declared(transport).first()?.mtu).unwrap_or(QpSpec::DEFAULT_MTU))
+    }
+
+    /// `None` if the responder has no queue pair of this transport.
+    pub fn offer(&self, transport: Transport) -> Option<Offer> {
         match &self.peer.way {
-            Connect::Perftest { verb, .. } => {
+            Connect::Perftest {
+                verb,
+                transport: served,
+                ..
+            } => {
                 let access = verb.map_or(Access::REMOTE, Verb::access);
-                Offer {
+                (*served == transport).then(|| Offer {
                     qp_access: access,
                     region_access: access,
                     has_receives: verb.is_none_or(Verb::takes_receives).then_some(true),
                     region_len: None,
-                }
+                })
             }
-            Connect::Cm(region) => Offer {
+            Connect::Cm(region) => (transport == Transport::Rc).then_some(Offer {
                 qp_access: Access::REMOTE,
                 region_access: region.access,
                 has_receives: None,
                 region_len: Some(region.len),
-            },
-            Connect::Fixed { qps, region, .. } => Offer {
-                qp_access: qps[0].access,
-                region_access: region.access,
-                has_receives: qps[0]
-                    .receives
-                    .map_or(Some(true), |count| (count == 0).then_some(false)),
-                region_len: Some(region.len),
-            },
+            }),
+            Connect::Fixed { region, .. } => self.declared(transport).first().map(|qp| Offer {
+                qp_access: qp.access,
+                region_access: region.as_ref().map_or(Access::empty(), |it| it.access),
+                has_receives: (qp.receives).map_or(Some(true), |n| (n == 0).then_some(false)),
+                region_len: region.as_ref().map(|region| region.len),
+            }),
         }
     }
 
@@ -188,8 +228,21 @@ impl<'a> Connector<'a> {
         matches!(self.peer.way, Connect::Perftest { over_cm: false, .. })
     }
 
+    /// Whether there is no end to fresh queue pairs.
+    pub fn can_always_connect(&self) -> bool {
+        !matches!(self.peer.way, Connect::Fixed { reset: None, .. })
+    }
+
     pub fn can_connect(&self) -> bool {
-        !matches!(&self.peer.way, Connect::Fixed { qps, reset: None, .. } if self.made as usize >= qps.len())
+        self.can_always_connect() || (self.made as usize) < self.declared(Transport::Rc).len()
+    }
+
+    /// The one UC or UD queue pair, which no case ends.
+    pub fn connect_unreliable(&mut self, transport: Transport) -> Result<Connection> {
+        match self.declared(transport).first() {
+            Some(spec) => self.of_spec(spec),
+            None => self.connect(None),
+        }
     }
 
     pub fn connect(&mut self, first_psn: Option<Psn>) -> Result<Connection> {
@@ -197,18 +250,21 @@ impl<'a> Connector<'a> {
         let start = runtime.now();
         // A stock server ends with its connection, and takes a moment to be started again.
         let connection = loop {
-            match self.attempt(first_psn) {
+            let attempt = self.attempt(first_psn);
+            self.tap.check_link()?;
+            match attempt {
                 Err(_)
                     if self.made > 0
-                        && runtime.now() - start < PEER_TIMEOUT
+                        && runtime.now() - start < self.tap.scaled(PEER_TIMEOUT)
                         && !matches!(self.peer.way, Connect::Fixed { .. }) =>
                 {
-                    runtime.sleep(Duration::from_millis(100));
+                    runtime.sleep(self.tap.scaled(Duration::from_millis(100)));
                 }
                 Err(error) if self.made > 0 && !matches!(self.peer.way, Connect::Fixed { .. }) => {
-                    return Err(
-                        error.context("the server did not come back; run a stock one in a loop")
-                    );
+                    return Err(error.context(match self.peer.way {
+                        Connect::Cm(_) => "the responder accepts no further connection",
+                        _ => "the server did not come back; run a stock one in a loop",
+                    }));
                 }
                 result => break result?,
             }
@@ -219,38 +275,56 @@ impl<'a> Connector<'a> {
     }
 
     fn attempt(&self, first_psn: Option<Psn>) -> Result<Connection> {
-        let place = |qpn, region: &RegionSpec| Numbers {
-            qpn,
-            va: region.va,
-            rkey: region.rkey,
-        };
         match &self.peer.way {
-            Connect::Perftest { verb, over_cm } => self.shake_hands(*verb, *over_cm, first_psn),
+            Connect::Perftest {
+                verb,
+                over_cm,
+                transport,
+            } => self.shake_hands((*verb, *transport), *over_cm, first_psn),
             Connect::Cm(region) => {
                 let qp = self.connect_by_cm()?;
-                self.of_cm(qp, place(Qpn::default(), region))
+                self.of_cm(qp, numbers(Qpn::default(), Some(region)))
             }
-            Connect::Fixed { qps, region, reset } => {
+            Connect::Fixed { reset, .. } => {
+                let qps = self.declared(Transport::Rc);
                 let index = self.made as usize % qps.len();
                 if let Some(command) = reset.as_ref().filter(|_| index == 0 && self.made > 0) {
                     let status = Command::new("sh").args(["-c", command]).status()?;
                     ensure!(status.success(), "--reset failed ({status})");
                 }
-                let spec = &qps[index];
-                let mtu = spec.mtu.unwrap_or(QpSpec::DEFAULT_MTU);
-                self.connection(place(spec.qpn, region), spec.peer_qpn, spec.psn, mtu)
+                self.of_spec(qps[index])
             }
         }
     }
 
-    fn connection(&self, numbers: Numbers, own_qpn: Qpn, psn: Psn, mtu: Mtu) -> Result<Connection> {
+    fn of_spec(&self, spec: &QpSpec) -> Result<Connection> {
+        let region = match &self.peer.way {
+            Connect::Fixed { region, .. } => region.as_ref(),
+            _ => None,
+        };
+        let theirs = (spec.transport, numbers(spec.qpn, region));
+        let mtu = spec.mtu.unwrap_or(QpSpec::DEFAULT_MTU);
         Ok(Connection {
-            wire: OnDevice::new(self.device, self.ends),
+            qkey: spec.qkey,
+            ..self.connection(theirs, spec.peer_qpn, spec.psn, mtu)?
+        })
+    }
+
+    fn connection(
+        &self,
+        (transport, numbers): (Transport, Numbers),
+        own_qpn: Qpn,
+        psn: Psn,
+        mtu: Mtu,
+    ) -> Result<Connection> {
+        Ok(Connection {
+            transport,
+            qkey: QpSpec::DEFAULT_QKEY,
             numbers,
             own_qpn,
             psn,
             mtu,
-            offer: self.offer(),
+            offer: self.offer(transport).context("no such queue pair")?,
             caveat: None,
             _qp: None,
             _talk: None,
@@ -258,7 +332,8 @@ impl<'a> Connector<'a> {
     }
 
     fn cm_options(&self) -> CmOptions {
-        CmOptions::new().mtu(self.mtu).source(self.ends.sender.ip)
+        let options = CmOptions::new().timeout(self.tap.scaled(PEER_TIMEOUT));
+        options.mtu(self.mtu).source(self.ends.sender.ip)
     }
 
     fn connect_by_cm(&self) -> Result<QueuePair> {
@@ -276,13 +351,18 @@ impl<'a> Connector<'a> {
         let (own, psn) = (Qpn::new(qp.qpn()), Psn::new(status.send_psn()));
         Ok(Connection {
             _qp: Some(qp),
-            ..self.connection(Numbers { qpn, ..region }, own, psn, status.mtu())?
+            ..self.connection(
+                (Transport::Rc, Numbers { qpn, ..region }),
+                own,
+                psn,
+                status.mtu(),
+            )?
         })
     }
 
     fn shake_hands(
         &self,
-        verb: Option<Verb>,
+        (verb, transport): (Option<Verb>, Transport),
         over_cm: bool,
         psn: Option<Psn>,
     ) -> Result<Connection> {
@@ -290,7 +370,14 @@ impl<'a> Connector<'a> {
             true => Control::over_cm(self.device, self.peer.server, &self.cm_options())?,
             false => Control::tcp(self.peer.server)?,
         };
-        let test = Test::new(verb.unwrap_or(Verb::Write), true);
+        let test = match transport {
+            Transport::Rc => Test::new(verb.unwrap_or(Verb::Write), true),
+            _ => Test {
+                transport: Some(transport),
+                size: LATENCY_SIZE,
+                ..Test::new(Verb::Send, false)
+            },
+        };
         let mut talk = Talk::new(
             control,
             Abilities {
@@ -326,7 +413,9 @@ impl<'a> Connector<'a> {
         let numbers = Numbers { qpn, va, rkey };
         let connection = match qp {
             Some(qp) => self.of_cm(qp, numbers)?,
-            None if gid.ip() == self.peer.gid => self.connection(numbers, own_qpn, psn, mtu)?,
+            None if gid.ip() == self.peer.gid => {
+                self.connection((transport, numbers), own_qpn, psn, mtu)?
+            }
             None => bail!(
                 "the server announces the GID {gid}, and we send only to {}; give --gid if that is meant",
                 self.peer.gid
@@ -338,6 +427,11 @@ impl<'a> Connector<'a> {
             ..connection
         })
     }
+}
+
+fn numbers(qpn: Qpn, region: Option<&RegionSpec>) -> Numbers {
+    let (va, rkey) = region.map_or((0, 0), |region| (region.va, region.rkey));
+    Numbers { qpn, va, rkey }
 }
 
 impl Offer {

@@ -3,7 +3,7 @@
 use super::connect::{Connector, Offer};
 use crate::probe::{Case, Quirk, Script, Setup};
 use crate::rules::{Access, QpState};
-use crate::wire::{Psn, Transport};
+use crate::wire::{Operation, Psn, Transport};
 
 /// The PSN at which a case must have a fresh queue pair, if it must.
 pub fn own_first_psn(script: &Script) -> Option<Psn> {
@@ -17,7 +17,10 @@ fn needs_own_headers(quirk: &Quirk) -> bool {
 
 /// Why it cannot be played.
 pub fn obstacle(case: &Case<'_>, script: &Script, connector: &Connector<'_>) -> Option<String> {
-    let (setup, usual, offer) = (&script.setup, Setup::default(), connector.offer());
+    let (setup, usual) = (&script.setup, Setup::default());
+    let Some(offer) = connector.offer(setup.transport) else {
+        return Some(format!("it needs a queue pair of type {}", setup.transport));
+    };
     let requests = || script.steps.iter().map(|step| &step.request);
     let is_special = setup.state != QpState::ReadyToSend
         || setup.foreign_region
@@ -26,7 +29,12 @@ pub fn obstacle(case: &Case<'_>, script: &Script, connector: &Connector<'_>) -> 
         || setup.read_depth != usual.read_depth
         || setup.receive_len != 4 * setup.mtu.bytes()
         || ![0, usual.receives].contains(&setup.receives);
-    let reach = 3 * u64::from(setup.mtu.bytes());
+    let reach = 3 * u64::from(
+        connector
+            .declared_mtu(setup.transport)
+            .unwrap_or(setup.mtu)
+            .bytes(),
+    );
     let reasons = [
         (
             case.not_on_rxe.is_some() && !case.is_asked_for,
@@ -45,8 +53,9 @@ pub fn obstacle(case: &Case<'_>, script: &Script, connector: &Connector<'_>) -> 
             "it needs headers that a UDP socket cannot send: give --iface, with CAP_NET_RAW",
         ),
         (
-            setup.transport != Transport::Rc,
-            "it needs a UC or UD queue pair",
+            setup.transport != Transport::Rc
+                && requests().any(|request| request.quirks.contains(&Quirk::OtherSource)),
+            "its reply would go to another address",
         ),
         (is_special, "it needs a responder that is set up for it"),
         (
@@ -75,15 +84,20 @@ pub fn obstacle(case: &Case<'_>, script: &Script, connector: &Connector<'_>) -> 
 
 fn other_rights(script: &Script, offer: &Offer) -> Option<String> {
     let setup = &script.setup;
-    let steps = script.steps.iter().filter(|step| !step.is_closing);
+    // On UC, memory shows what became of a WRITE, and the SEND after it need not arrive.
+    let is_uc_write = setup.transport == Transport::Uc && script.writes();
+    let steps = script.steps.iter().filter(|step| {
+        let is_send = step.request.headers.bth.opcode.operation() == Operation::Send;
+        !(step.is_closing || is_uc_write && is_send)
+    });
     steps.map(|step| &step.request.headers).find_map(|headers| {
         let needed = Access::needed_by(headers);
         // A right that the queue pair lacks is never looked for in the region.
         let meets =
             |qp: Access, region: Access| (qp.contains(needed), (qp & region).contains(needed));
         let wanted = meets(setup.access, setup.region_access);
-        let takes_receive = headers.bth.opcode.takes_receive()
-            || headers.bth.opcode.operation() == crate::wire::Operation::Send;
+        let takes_receive =
+            headers.bth.opcode.takes_receive() || headers.bth.opcode.operation() == Operation::Send;
         match wanted {
             _ if takes_receive && offer.has_receives != Some(setup.receives > 0) => Some(format!(
                 "it needs {} receives",

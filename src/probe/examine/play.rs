@@ -1,308 +1,308 @@
-//! One connection to the responder under test, over which case follows case.
+//! One RC connection to the responder under test, over which case follows case.
 
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 
-use super::connect::{Connection, Connector};
+use super::connect::Connector;
+use super::exchange::{Comparison, Model, due, psn_of};
+use super::mistakes::{self, Departure};
+use super::requester::Requester;
 use crate::probe::{
-    Answer, Fit, HealthCheck, Request, Script, Step, WORD, Wire, health_check, pattern, same_bytes,
-    script,
+    Answer, Case, Fit, HealthCheck, Script, Side, Step, WORD, health_check, pattern, script,
 };
-use crate::rules::Access;
-use crate::wire::{Opcode, Psn, Syndrome};
+use crate::rules::{Access, Rule};
+use crate::wire::{Nak, Psn, Syndrome};
 
-/// Silence is awaited for this many times as long as an answer has taken, and at least so long.
-const SILENCE_FACTOR: u32 = 8;
-const SHORTEST_SILENCE: Duration = Duration::from_millis(25);
+/// No case has more PSNs than this executed.
+const MOST_PSNS: i32 = 16;
 
-#[derive(Debug)]
+/// What came of one case.
+#[derive(Debug, Default)]
 pub struct Played {
-    /// The first thing that was not as the script says.
-    pub departure: Option<String>,
+    pub departure: Option<Departure>,
     /// All that came, in words.
     pub answers: String,
     /// A sender would have dropped an answer, whatever it meant.
     pub is_unsound: bool,
+    /// What kept the case from being judged in full.
+    pub unseen: Option<&'static str>,
+    /// Why it was not played after all.
+    pub obstacle: Option<&'static str>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum State {
+    /// Nothing has been sent, since the case is about the first request.
+    Untouched,
+    InStep,
+    /// It may expect any of the next so many PSNs.
+    Astray(u32),
+    Ended,
 }
 
 #[derive(Debug)]
-pub struct Session {
+pub struct Session<'a> {
     pub fit: Fit,
-    connection: Connection,
-    wait: Duration,
-    slowest: Duration,
+    pub requester: Requester<'a>,
+    /// A case has been played on it.
+    pub is_used: bool,
     /// The responder's, before the case that is next.
     msn: u32,
-    /// The last case went as its script says.
-    is_in_step: bool,
+    state: State,
 }
 
-impl Session {
+impl<'a> Session<'a> {
     /// With `first_psn`, the queue pair is left untouched.
-    pub fn open(
-        connector: &mut Connector<'_>,
-        first_psn: Option<Psn>,
-        wait: Duration,
-    ) -> Result<Session> {
+    pub fn open(connector: &mut Connector<'a>, first_psn: Option<Psn>) -> Result<Session<'a>> {
         let connection = connector.connect(first_psn)?;
-        let offer = connection.offer;
-        let pulses = [
-            (offer.allows(Access::REMOTE_WRITE), HealthCheck::Write),
-            (offer.allows(Access::REMOTE_READ), HealthCheck::Read),
-            (offer.allows(Access::REMOTE_ATOMIC), HealthCheck::Atomic),
+        let (offer, mtu) = (connection.offer, connection.mtu);
+        let checks = [
+            (Access::REMOTE_WRITE, HealthCheck::Write),
+            (Access::REMOTE_READ, HealthCheck::Read),
+            (Access::REMOTE_ATOMIC, HealthCheck::Atomic),
         ];
-        let window = (3 * connection.mtu.bytes() as u64).min(offer.usable_len());
-        let fit = Fit {
-            mtu: connection.mtu,
-            region_len: offer.usable_len(),
-            contents: pattern('m', window.max(16) as usize),
-            health_check: pulses
-                .into_iter()
-                .find(|(can, _)| *can)
-                .map_or(HealthCheck::Send, |(_, health_check)| health_check),
-        };
+        let check = checks.into_iter().find(|(right, _)| offer.allows(*right));
         let mut session = Session {
-            fit,
-            connection,
-            wait,
-            slowest: connector.usual_delay,
+            fit: Fit {
+                mtu,
+                region_len: offer.usable_len(),
+                contents: pattern('m', Fit::WINDOW_PACKETS * mtu.bytes() as usize),
+                health_check: check.map_or(HealthCheck::Send, |(_, check)| check),
+            },
+            requester: Requester::new(connection, connector),
+            is_used: false,
             msn: 0,
-            is_in_step: true,
+            state: State::Untouched,
         };
-        if first_psn.is_none() {
-            session.synchronise().context(
-                "a plain request is not answered as it should be; are --test and the numbers right?",
+        if first_psn.is_none() && offer.usable_len() >= session.fit.contents.len() as u64 {
+            session.prepare().context(
+                "a plain request is not answered as it should be; are --test, the numbers and the access flags right, and is --wait long enough?",
             )?;
-            connector.usual_delay = session.slowest;
+            connector.usual_delay = session.requester.delay;
         }
-        session.is_in_step = first_psn.is_none();
         Ok(session)
     }
 
-    fn steps(&self, line: &str) -> Result<Vec<Step>> {
-        Ok(script([line], &self.fit)?.steps)
+    pub fn allows(&self, right: Access) -> bool {
+        self.requester.connection.offer.allows(right)
     }
 
-    /// Sends one request, and takes up to `count` answers, or whatever comes if that is 0.
-    fn exchange(&mut self, request: &Request, count: usize) -> Result<Result<Vec<Answer>, String>> {
-        let Connection {
-            wire,
-            numbers,
-            own_qpn,
-            psn,
-            ..
-        } = &mut self.connection;
-        let (ends, start) = (wire.ends(), wire.now());
-        wire.send(&request.frame(&ends, numbers, *psn))?;
-        let silence = (self.slowest * SILENCE_FACTOR)
-            .max(SHORTEST_SILENCE)
-            .min(self.wait);
-        let end = if count == 0 { silence } else { self.wait };
-        let mut answers = Vec::new();
-        while (count == 0 || answers.len() < count)
-            && let Some(frame) = wire.receive(end.saturating_sub(wire.now() - start))?
-        {
-            match Answer::read(&frame, &ends, *psn) {
-                Err(fault) => return Ok(Err(fault.to_string())),
-                // A NIC may send a CNP with any NAK.
-                Ok((answer, qpn)) if qpn != *own_qpn || answer.opcode == Opcode::CNP => {}
-                Ok((answer, _)) => {
-                    self.slowest = self
-                        .slowest
-                        .max((wire.now() - start).min(self.wait / SILENCE_FACTOR / 2));
-                    let is_nak = answer.aeth.is_some_and(|(syndrome, _)| syndrome != 0);
-                    answers.push(answer);
-                    if is_nak && count > 0 {
-                        break;
-                    }
-                }
-            }
-        }
-        Ok(Ok(answers))
+    fn step(&self, line: &str) -> Result<Step> {
+        Ok(script([line], &self.fit)?.steps.remove(0))
     }
 
     /// A request of our own between cases, which takes `psns` and must be answered.
-    fn ask(&mut self, line: &str, psns: u32) -> Result<Vec<Answer>> {
-        let step = self.steps(line)?.remove(0);
-        let answers = self
-            .exchange(&step.request, psns as usize)?
-            .map_err(anyhow::Error::msg)?;
-        let is_right = |answer: &Answer| answer.aeth.is_none_or(|(syndrome, _)| syndrome == 0);
-        ensure!(
-            answers.len() == psns as usize && answers.iter().all(is_right) && answers[0].psn == 0,
-            "'{}' drew {}",
-            step.text,
-            Answer::list(&answers, true)
-        );
-        self.connection.psn += psns;
-        self.msn = (answers.last().and_then(|answer| answer.aeth)).map_or(self.msn, |(_, msn)| msn);
-        Ok(answers)
-    }
-
-    fn read_window(&mut self) -> Result<Vec<u8>> {
-        let len = self.fit.contents.len() as u32;
-        let answers = self.ask(
-            &format!("read-request len={len:#x}"),
-            self.fit.mtu.packets(len),
-        )?;
-        Ok(answers
-            .into_iter()
-            .flat_map(|answer| answer.data.0)
-            .collect())
-    }
-
-    /// Learns the MSN, and what the memory holds.
-    fn synchronise(&mut self) -> Result<()> {
-        if self.connection.offer.allows(Access::REMOTE_READ) {
-            self.fit.contents = self.read_window()?;
-            return Ok(());
+    fn try_asking(&mut self, line: &str, psns: u32) -> Result<Result<Vec<Answer>, Refused>> {
+        let mut step = self.step(line)?;
+        if step.answers.is_empty() {
+            // Only how many there are matters.
+            let one = self.step("read-request -> read-response-middle")?.answers;
+            step.answers = (0..psns).flat_map(|_| one.clone()).collect();
         }
+        self.state = State::Astray(psns);
+        let drawn = self.requester.exchange(&step, &Model::default())?;
+        let answers = &drawn.answers;
+        let is_whole = answers.iter().map(|it| it.psn).eq(0..psns as i32);
+        let nak = answers.iter().find(|answer| answer.refusal().is_some());
+        if !is_whole || nak.is_some() {
+            if nak.is_some_and(Answer::is_fatal) {
+                self.state = State::Ended;
+            }
+            return Ok(Err(Refused {
+                nak: nak.and_then(Answer::refusal),
+                words: format!("'{}' drew {}", step.text, drawn.words(&step, true)),
+            }));
+        }
+        self.state = State::InStep;
+        self.requester.connection.psn += psns;
+        self.requester.delay = self.requester.delay.max(drawn.delay);
+        self.msn = (answers.last().and_then(|answer| answer.aeth)).map_or(self.msn, |(_, msn)| msn);
+        Ok(Ok(drawn.answers))
+    }
+
+    fn ask(&mut self, line: &str, psns: u32) -> Result<Vec<Answer>> {
+        let answers = self.try_asking(line, psns)?;
+        answers.or_else(|refused| bail!(refused.words))
+    }
+
+    /// The first `len` bytes of the region.
+    pub fn read(&mut self, len: usize) -> Result<Vec<u8>> {
+        let packets = self.fit.mtu.packets(len as u32);
+        let answers = self.ask(&format!("read-request len={len:#x}"), packets)?;
+        Ok(answers.into_iter().flat_map(|it| it.data.0).collect())
+    }
+
+    /// Gives the first `len` bytes their usual contents, so that every WRITE of a case shows
+    /// whatever the cases before it wrote. Returns what they hold.
+    pub fn refill(&mut self, len: usize) -> Result<Vec<u8>> {
+        let mtu = self.fit.mtu.bytes() as usize;
+        self.fit.contents = pattern('m', self.fit.contents.len());
+        if self.allows(Access::REMOTE_WRITE) {
+            for at in (0..len).step_by(mtu) {
+                let end = len.min(at + mtu);
+                self.ask(
+                    &format!("write-only va={at:#x} data=m[{at:#x}..{end:#x}]"),
+                    1,
+                )?;
+            }
+        }
+        self.read(len)
+    }
+
+    /// Shows that the queue pair works, and learns its memory, its MSN and its response time.
+    fn prepare(&mut self) -> Result<()> {
+        self.requester.delay = Duration::ZERO;
+        if self.allows(Access::REMOTE_READ) {
+            self.fit.contents = self.refill(self.fit.contents.len())?;
+        }
+        // This comes last, since a READ's response may or may not count that READ.
         self.ask(&health_check(&self.fit, 0, 0), 1).map(drop)
     }
 
-    fn set_word(&mut self, value: u64) -> Result<()> {
-        let held = self.ask(&format!("fetch-and-add va={WORD} value=0"), 1)?[0].original;
-        let add = value.wrapping_sub(held.context("an atomic drew no result")?);
-        self.ask(&format!("fetch-and-add va={WORD} value={add:#x}"), 1)
-            .map(drop)
+    /// Atomics are optional. Gives the word this value, if any, and says whether it has them.
+    fn try_atomics(&mut self, value: Option<u64>) -> Result<bool> {
+        let held = match self.try_asking(&format!("fetch-and-add va={WORD} value=0"), 1)? {
+            Err(refused) if refused.nak == Some(Syndrome::Nak(Nak::InvalidRequest)) => {
+                return Ok(false);
+            }
+            Err(refused) => bail!(refused.words),
+            Ok(answers) => answers[0].original.context("an atomic drew no result")?,
+        };
+        if let Some(add) = value.map(|value| value.wrapping_sub(held)) {
+            self.ask(&format!("fetch-and-add va={WORD} value={add:#x}"), 1)?;
+        }
+        Ok(true)
     }
 
-    pub fn play(&mut self, script: &Script) -> Result<Played> {
-        let mut played = Played {
-            departure: None,
-            answers: String::new(),
-            is_unsound: false,
-        };
-        let is_synchronised = std::mem::take(&mut self.is_in_step);
-        let word = script
-            .word
-            .filter(|_| self.connection.offer.allows(Access::REMOTE_ATOMIC));
-        if let Some(Err(error)) = word.map(|(word, _)| self.set_word(word)) {
-            played.departure = Some(format!("while the word was set, {error}"));
-            return Ok(played);
-        }
-        let mut heard = Vec::new();
-        for (number, step) in (1..).zip(&script.steps) {
-            let mut due = step.answers.clone();
-            due.retain(|answer| answer.opcode != Opcode::CNP);
-            let outcome = self.exchange(&step.request, due.len())?;
-            played.is_unsound |= outcome.is_err();
-            let words = outcome.as_ref().map_or_else(Clone::clone, |answers| {
-                Answer::list(answers, script.counts_messages)
-            });
-            let is_right = outcome
-                .is_ok_and(|answers| self.agrees(script, step, &due, answers, is_synchronised));
-            if !is_right && played.departure.is_none() {
-                let due = Answer::list(&due, script.counts_messages);
-                played.departure = Some(format!(
-                    "packet {number}, '{}', drew {words}, not {due}",
-                    step.text
-                ));
+    pub fn play(&mut self, case: &Case<'_>) -> Result<Played> {
+        let script = case.script(Side::Ours, &self.fit)?;
+        let (is_prepared, mut played) = (self.state == State::InStep, Played::default());
+        self.is_used = true;
+        let mut opcodes = script.steps.iter().map(|it| it.request.headers.bth.opcode);
+        if opcodes.any(|it| it.operation().is_atomic()) && self.allows(Access::REMOTE_ATOMIC) {
+            match self.try_atomics(script.word.map(|(word, _)| word)) {
+                Ok(true) => {}
+                Ok(false) => played.obstacle = Some("it needs atomics, which drew NAK 0x61"),
+                Err(error) => played.departure = Some(refused("before the case", &error)),
             }
-            heard.extend((!step.is_closing).then_some(words));
+            if played.obstacle.is_some() || played.departure.is_some() {
+                return Ok(played);
+            }
         }
-        played.answers = heard.join("; ");
-        let closing = script
-            .steps
-            .last()
-            .filter(|step| step.is_closing && !script.ends_in_error);
-        if let Some(closing) = closing.filter(|_| played.departure.is_none()) {
-            self.connection.psn += closing.request.headers.bth.psn.value() + 1;
-            self.is_in_step = true;
-            played.departure = self
-                .check_memory(script, is_synchronised)
-                .err()
-                .map(|error| error.to_string());
+        let knows_memory = is_prepared && self.allows(Access::REMOTE_READ);
+        let comparison = Comparison {
+            script: &script,
+            msn: self.msn,
+            knows_memory,
+        };
+        self.requester.tap.comment(format!("case {}", case.name));
+        self.send_steps(comparison, &mut played)?;
+        self.requester.tap.comment(format!("after {}", case.name));
+        if self.state == State::InStep && knows_memory {
+            played.departure = match self.read(self.fit.contents.len()) {
+                Ok(held) => mistakes::in_memory(&script, &held),
+                Err(error) => Some(refused("after the case", &error)),
+            };
         }
         Ok(played)
     }
 
-    fn agrees(
-        &self,
-        script: &Script,
-        step: &Step,
-        due: &[Answer],
-        mut came: Vec<Answer>,
-        knows_memory: bool,
-    ) -> bool {
-        let bth = step.request.headers.bth;
-        // A responder may acknowledge a good packet that did not ask for it.
-        let is_good = due.is_empty()
-            && !bth.ack_req
-            && step.request.quirks.is_empty()
-            && script.rules.is_empty();
-        came.retain(|answer| {
-            !(is_good
-                && answer.opcode == Opcode::ACKNOWLEDGE
-                && answer.aeth.is_some_and(|(syndrome, _)| syndrome == 0))
-        });
-        let meaning = |answer: &Answer, base: u32| {
-            let mut answer = answer.clone();
-            if let Some((syndrome, msn)) = &mut answer.aeth {
-                *msn = if script.counts_messages {
-                    Psn::new(*msn).since(Psn::new(base))
-                } else {
-                    0
-                };
-                if let Syndrome::Rnr(_) = Syndrome::from_byte(*syndrome) {
-                    *syndrome = 0x20;
-                }
+    fn send_steps(&mut self, comparison: Comparison<'_>, played: &mut Played) -> Result<()> {
+        let script: &Script = comparison.script;
+        let (mut model, mut heard) = (Model::default(), Vec::new());
+        self.state = State::Astray(reach(script));
+        for (number, step) in (1..).zip(&script.steps) {
+            let drawn = self.requester.exchange(step, &model)?;
+            let words = drawn.words(step, script.counts_messages);
+            played.is_unsound |= drawn.unsound.is_some();
+            let mistake = match drawn.unsound {
+                Some(_) => Some(Rule::ResponderWrongResponse),
+                None => (comparison.difference(step, &drawn.answers))
+                    .map(|pair| mistakes::of_response((script, step), &model, &drawn, pair)),
+            };
+            if let Some(mistake) = mistake.filter(|_| played.departure.is_none()) {
+                let due = Answer::list(&due(step), script.counts_messages);
+                let words = format!("packet {number}, '{}', drew {words}, not {due}", step.text);
+                played.departure = Some(Departure { mistake, words });
             }
-            answer.original.take_if(|_| step.is_closing);
-            answer
-                .data
-                .0
-                .iter_mut()
-                .filter(|_| !knows_memory)
-                .for_each(|byte| *byte = 0);
-            answer
-        };
-        (came.iter().map(|answer| meaning(answer, self.msn)))
-            .eq(due.iter().map(|answer| meaning(answer, 0)))
-    }
-
-    fn check_memory(&mut self, script: &Script, knows_memory: bool) -> Result<()> {
-        if knows_memory && self.connection.offer.allows(Access::REMOTE_READ) {
-            self.is_in_step = false;
-            let held = self.read_window()?;
-            self.is_in_step = true;
-            same_bytes("afterwards the region", &held, &script.memory())?;
+            heard.extend((!step.is_closing).then_some(words));
+            model = model.after(step);
+        }
+        played.answers = heard.join("; ");
+        if played.departure.is_none() {
+            self.requester.connection.psn += model.expected as u32;
+            self.state = match script.ends_in_error {
+                true => State::Ended,
+                false => State::InStep,
+            };
         }
         Ok(())
     }
 
-    /// Gets ready for the next case, and says whether this connection can take one.
-    pub fn recover(&mut self, script: &Script) -> Result<bool> {
-        if !self.is_in_step && (script.ends_in_error || self.find_psn().is_err()) {
-            return Ok(false);
-        }
-        self.is_in_step = self.synchronise().is_ok();
-        Ok(self.is_in_step)
+    /// Whether the last case went as a right responder's does, and left the queue pair working.
+    pub fn is_in_step(&self) -> bool {
+        self.state == State::InStep
     }
 
-    /// The ACK of a duplicate carries the newest PSN that was executed.
-    fn find_psn(&mut self) -> Result<()> {
-        let duplicate = self.steps("write-only psn=-1")?.remove(0).request;
-        match self.exchange(&duplicate, 0)?.unwrap_or_default().last() {
-            Some(answer) if answer.opcode == Opcode::ACKNOWLEDGE => {
-                self.connection.psn += (answer.psn + 1) as u32
+    /// Gets ready for the next case, and says whether this connection can take one.
+    pub fn recover(&mut self) -> bool {
+        self.catch_up().is_ok() && self.prepare().is_ok()
+    }
+
+    /// Sends a harmless request at each PSN that the responder may expect. Each is executed or is
+    /// a duplicate, so this rests on nothing that a faulty responder says of its PSN.
+    fn catch_up(&mut self) -> Result<()> {
+        match self.state {
+            State::Untouched | State::InStep => return Ok(()),
+            State::Ended => bail!("the connection has ended"),
+            State::Astray(psns) => {
+                for psn in 0..psns {
+                    let step = self.step(&health_check(&self.fit, psn, 0))?;
+                    self.requester.send(&step.request)?;
+                    self.requester.drain()?;
+                }
+                self.requester.connection.psn += psns;
             }
-            _ => bail!("a duplicate drew no ACK"),
         }
+        self.state = State::InStep;
         Ok(())
     }
 }
 
-impl Drop for Session {
+/// Why a request of our own got no proper response.
+#[derive(Debug)]
+struct Refused {
+    nak: Option<Syndrome>,
+    words: String,
+}
+
+pub fn refused(when: &str, error: &anyhow::Error) -> Departure {
+    Departure {
+        mistake: Rule::ResponderRefusesValid,
+        words: format!("{when}, {error}"),
+    }
+}
+
+/// How many PSNs a responder may have taken, if it executed every request of the script.
+fn reach(script: &Script) -> u32 {
+    let end = |step: &Step| {
+        let answered = step.answers.iter().map(|answer| answer.psn);
+        answered.fold(psn_of(step), i32::max) + 1
+    };
+    let ends = script.steps.iter().map(end);
+    ends.filter(|end| *end <= MOST_PSNS).fold(0, i32::max) as u32
+}
+
+impl Drop for Session<'_> {
     /// A stock SEND server waits for its messages until its queue pair fails.
     fn drop(&mut self) {
         if self.fit.health_check == HealthCheck::Send
-            && self.connection.offer.region_len.is_none()
-            && (self.is_in_step || self.find_psn().is_ok())
-            && let Ok(steps) = self.steps("send-last data=a[0..4]")
+            && self.requester.connection.offer.region_len.is_none()
+            && self.catch_up().is_ok()
+            && let Ok(step) = self.step("send-last data=a[0..4]")
         {
-            self.exchange(&steps[0].request, 0).ok();
+            self.requester.exchange(&step, &Model::default()).ok();
         }
     }
 }
