@@ -1,5 +1,7 @@
 //! XRC requests that pass between processes.
 
+use softroce_io::Node;
+
 use super::{Driver, Notice};
 use crate::endpoint::{Application, Judged};
 use crate::transport::{Engine, Path, Relay, Verdict};
@@ -21,6 +23,10 @@ impl Driver {
             for (slot, relay) in due {
                 watcher.notice(self, Notice::Relay(slot, relay));
             }
+        }
+        // The NAK for a request that had waited leaves before the program hears of it, and ends.
+        if std::mem::take(&mut self.has_failed) {
+            self.send(now);
         }
     }
 
