@@ -129,6 +129,8 @@ pub struct Connection {
     /// The client, the active side or the first requester; then the server, or the declared QP.
     pub ends: [End; 2],
     pub transport: Option<Transport>,
+    /// Its first packets may show that it is XRC after all. libfabric asks for RC, and connects XRC.
+    pub may_be_xrc: bool,
     pub mtu: Option<Mtu>,
     /// Without it, the default partition is assumed.
     pub pkey: Option<u16>,

@@ -15,10 +15,10 @@ use crate::diagnose::{
 };
 use crate::rules::{Evidence, Rule};
 use crate::wire::cm::{
-    BadMad, CommId, Mad, Message, Rej, RejectReason, Rep, Req, ServiceId, SidrStatus, UnusableReq,
-    qp_attributes,
+    BadMad, CommId, IpHeader, Mad, Message, Rej, RejectReason, Rep, Req, ServiceId, SidrStatus,
+    UnusableReq, qp_attributes,
 };
-use crate::wire::{Opcode, Packet};
+use crate::wire::{Opcode, Packet, Transport};
 
 /// One repeat may be a lost packet.
 const UNANSWERED_TRIES: u64 = 3;
@@ -192,6 +192,7 @@ impl CmExchanges {
         let connection = Connection {
             ends: [pair.active.into(), pair.passive.into()],
             transport: Some(pair.active.transport),
+            may_be_xrc: is_like_libfabric_xrc(&exchange.req),
             mtu: Some(pair.active.mtu),
             pkey: Some(pair.active.pkey),
             origin: Origin::Cm,
@@ -364,4 +365,10 @@ fn blame_malformed(text: String, judge: &mut Judge<'_>) {
     judge.mention(Rule::CmMalformed, Some(Field::Payload), || {
         Claim::new(Tally::Uncounted, text)
     });
+}
+
+/// Its private data begins with a version, and whether it answers a connection the other way.
+fn is_like_libfabric_xrc(req: &Req) -> bool {
+    let has_its_start = matches!(IpHeader::parse(&req.private), Ok((_, [2, 0 | 1, ..])));
+    has_its_start && req.transport() == Some(Transport::Rc)
 }

@@ -80,8 +80,9 @@ impl Tracker {
 
     fn learn_transport(&mut self, arrived: &Arrived<'_>) -> Option<()> {
         let flow = self.flows.get_mut(arrived.flow)?;
-        if flow.transport.is_none() {
-            let transport = arrived.packet.opcode().transport();
+        let transport = arrived.packet.opcode().transport();
+        let may_change = flow.params.connection.may_be_xrc && flow.requests + flow.responses == 0;
+        if flow.transport.is_none() || (may_change && transport == Some(Transport::Xrc)) {
             flow.transport = transport;
             if arrived.is_sound && flow.stray.is_none() {
                 self.registry
