@@ -14,7 +14,7 @@ use super::id::{Phase, State};
 use super::{Id, socket_address};
 use crate::abi::*;
 use crate::adapter::Adapter;
-use crate::failure::{Result, given, minus_one, refuse};
+use crate::failure::{Failure, Result, given, minus_one, refuse};
 use crate::object::Ref;
 
 const PICKED_PORTS: Range<u16> = 32768..61000;
@@ -37,7 +37,8 @@ impl Id {
         if !local.ip().is_unspecified() {
             local.set_ip(on_device(adapter, local.ip())?);
             let known = adapter.with(|driver| driver.source_for(local.ip(), Some(local.ip())));
-            known.or_else(|why| refuse(libc::EADDRNOTAVAIL, why))?;
+            // libfabric binds to each address of the host, to see which are a device's.
+            (known.or_else(|why| refuse(libc::EADDRNOTAVAIL, why))).map_err(Failure::held)?;
         }
         let mut state = self.state_in(&[Phase::New], "rdma_create_id")?;
         let picked = || {
