@@ -7,6 +7,7 @@ mod queues;
 mod reasons;
 mod recordings;
 mod windows;
+mod xrc;
 
 use std::fmt::Debug;
 use std::time::{Duration, Instant};

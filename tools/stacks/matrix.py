@@ -58,6 +58,9 @@ def tools(conda: Path) -> Iterator[Row]:
     for kind in ["rc", "uc", "ud", "srq"]:
         line = f"{conda}/ibv_{kind}_pingpong -g 1 -n 100 -s 1024"
         yield Row(f"conda ibv_{kind}_pingpong", f"{line} 127.0.0.1", "usec/iter", 100 * 1024, line, ":18515")
+    line = f"{conda}/ibv_xsrq_pingpong -g 1 -n 100 -s 1024"
+    # Its server sends without waiting for the client's RTR.
+    yield Row("conda ibv_xsrq_pingpong", f"{line} 127.0.0.1", "success", 100 * 1024, line, ":18515", names="not-ready")
     for name, server, client, port, sign in [
         ("rping", "-s -C 2", "-c -a 127.0.0.1 -C 2 -v", "1061c06", "ping data: rdma-ping-1"),
         ("ucmatose", "", "-s 127.0.0.1", "1061d2f", "return status 0"),

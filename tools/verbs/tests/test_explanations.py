@@ -77,8 +77,8 @@ class Case(unittest.TestCase):
             yield
         self.assertEqual(caught.exception.error_code, code)
 
-    def qp(self, qp_type=e.IBV_QPT_RC):
-        return QP(self.pd, QPInitAttr(qp_type=qp_type, scq=self.cq, rcq=self.cq, cap=QPCap()))
+    def qp(self, qp_type=e.IBV_QPT_RC, receive_cq=None):
+        return QP(self.pd, QPInitAttr(qp_type=qp_type, scq=self.cq, rcq=receive_cq or self.cq, cap=QPCap()))
 
     def connect(self, qp, peer, access=WRITABLE, ah_attr=None, **more):
         attributes = QPAttr(port_num=1)

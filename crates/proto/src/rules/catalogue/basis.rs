@@ -80,7 +80,7 @@ impl Rule {
             RnrNoReceive => &[Clause("section 9.7.5.2.8", NOTES), Linux("rxe's `check_resource`"), Case("send-with-no-receive")],
             LengthPathMtu => &[Clause("C9-92", RXE), Clause("C9-69 to C9-71", NOTES), Linux("`rxe_resp_check_length`"), Case("first-below-the-mtu")],
             LengthPayload => &[Clause("oA19-28, for ATOMIC WRITE", RXE), Own("for the other opcodes. rxe ignores extra bytes in a READ request")],
-            SrqUnknown => &[Own("it follows the XRC patches that were proposed for rxe, and was not tested against a NIC")],
+            SrqUnknown => &[Own("the NAK was not tested against a NIC. Linux's qedr driver reports an access error for a wrong XRC domain")],
             RkeyUnknown => &[Clause("C9-89 and C9-90", NOTES), Linux("rxe's `check_rkey`"), Case("write-with-an-unknown-key")],
             AccessMr => &[Clause("C9-89 and C9-90", NOTES), Linux("rxe's `check_rkey`"), Case("region-forbids-write")],
             VaOutOfRange => &[Clause("C9-89 and C9-90", NOTES), Linux("rxe's `check_rkey`"), Case("write-one-byte-past-the-region")],
