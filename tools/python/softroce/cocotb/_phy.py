@@ -86,7 +86,7 @@ class Gmii(_Phy):
 
 
 class Xgmii(_Phy):
-    """XGMII of 32 bits, 64 or more. The prefix "xgmii_tx" finds xgmii_txd and xgmii_txc.
+    """XGMII of 32 to 512 bits. The prefix "xgmii_tx" finds xgmii_txd and xgmii_txc.
 
     Frames to the design start in each of `start_lanes` in turn: by default in lanes 0 and 4 of a 64-bit bus, and else
     in lane 0. Frames from the design may start in any fourth lane.
@@ -107,7 +107,7 @@ class Xgmii(_Phy):
         self._control = self.activity = find.required("control", control, ["c", "ctl", "ctrl"])
         self.name, self.clock = self._data.name, clock
         self._lanes = self._control.width
-        if self._lanes % 4 or self._data.width != 8 * self._lanes:
+        if self._lanes not in (4, 8, 16, 32, 64) or self._data.width != 8 * self._lanes:
             raise BusError(f"{self.name} has {self._data.width} bits and {self._lanes} control bits, so it is no XGMII")
         if not set(start_lanes) <= set(range(0, self._lanes, 4)):
             raise ValueError(f"a frame on {self.name} can start in lanes {list(range(0, self._lanes, 4))} only")

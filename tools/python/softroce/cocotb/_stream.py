@@ -92,7 +92,7 @@ class Stream(Bus):
             self._ready.drive(is_ready)
 
     def is_quiet(self) -> bool:
-        return self._is_ready and not self._is_valid
+        return self._is_ready and not self._is_valid and not self._arriving
 
     def sample(self) -> bytes | None:
         self._is_valid, was_ready = self._valid.is_high(), self._is_ready
