@@ -14,6 +14,7 @@ pub use requester::{Completion, Peer, Request, Requester};
 pub use responder::{Bus, Simulator};
 pub use softroce_io::Cable;
 
+pub use crate::capture::are_lanes_reversed;
 pub use crate::responder::Config;
 pub use crate::wire::Start;
 

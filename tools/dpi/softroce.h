@@ -54,6 +54,10 @@ int softroce_failed(const softroce *);
 
 void softroce_close(softroce *);
 
+/* For adapters: 0 if a frame from a bus with this many lanes has an Ethernet, IP or BTH header, 1 if
+ * it has one only when each beat is turned around, and -1 if it has none. */
+int softroce_lanes_reversed(const uint8_t *frame, int len, int lanes);
+
 /* A cable. Each returns -1 for another handle. */
 
 /* Holds the simulation until a command is attached, or for this long on the wall clock. 1 if one is. */

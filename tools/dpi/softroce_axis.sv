@@ -79,7 +79,9 @@ module softroce_frames
 endmodule
 
 // AXI-Stream, Avalon-ST, LiteX streams and their like.
-module softroce_stream #(
+module softroce_stream
+  import softroce_pkg::*;
+#(
     parameter int Bytes = 8,
     // What the _lanes signals are: "keep", "last_be" or "empty".
     parameter string Lanes = "keep",
@@ -113,7 +115,7 @@ module softroce_stream #(
   localparam int LongWait = 100_000;
 
   softroce_frames frames (.handle);
-  int length = 0, sent = 0, gap = 0, waited = 0;
+  int length = 0, sent = 0, gap = 0, waited = 0, lane_checks = 4;
   int unsigned chance = 1;
 
   initial begin
@@ -131,6 +133,16 @@ module softroce_stream #(
     return FirstByteHigh ? Bytes - 1 - place : place;
   endfunction
 
+  // Only until a frame looks right: a later one that looks wrong is the design's mistake.
+  function automatic void check_lane_order();
+    int is_reversed = softroce_lanes_reversed(frames.frame, frames.arrived < MaxFrame ? frames.arrived : MaxFrame, Bytes);
+    if (is_reversed == 1) begin
+      $fatal(1, "softroce: %m: the lanes are in the other order, since the frame has a header only when each beat is turned around. If the design is meant to be so, set FirstByteHigh to %0d",
+             !FirstByteHigh);
+    end
+    lane_checks = is_reversed == 0 ? 0 : lane_checks - 1;
+  endfunction
+
   function automatic void take_beat();
     logic [Bytes-1:0] mask = Bytes'(s_lanes);
     int count = Bytes;
@@ -146,6 +158,7 @@ module softroce_stream #(
         frames.add(value);
       end
     end
+    if (s_last && lane_checks != 0) check_lane_order();
     if (s_last) frames.deliver(0);
   endfunction
 

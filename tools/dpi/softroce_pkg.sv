@@ -14,6 +14,7 @@ package softroce_pkg;
   import "DPI-C" function int softroce_found(chandle handle, string id);
   import "DPI-C" function int softroce_failed(chandle handle);
   import "DPI-C" function void softroce_close(chandle handle);
+  import "DPI-C" function int softroce_lanes_reversed(input frame_t frame, int len, int lanes);
 
   import "DPI-C" function chandle softroce_listen(string path, string starts_at);
   import "DPI-C" function int softroce_wait_for_command(chandle handle, int seconds);

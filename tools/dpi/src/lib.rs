@@ -12,7 +12,7 @@ use std::time::Duration;
 use std::{ptr, slice};
 
 use softroce::cli::simulator;
-use softroce::sim::AnyEnd;
+use softroce::sim::{AnyEnd, are_lanes_reversed};
 use softroce_proto::sync::{PanicGuard, catch_panic};
 
 /// What `softroce *` points to.
@@ -223,6 +223,19 @@ pub unsafe extern "C" fn softroce_close(handle: *mut Handle) {
         // SAFETY: it came from `new_handle`, and is not used again.
         reported(catch_panic(|| drop(unsafe { Box::from_raw(handle) })));
     }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn softroce_lanes_reversed(
+    frame: *const u8,
+    len: c_int,
+    lanes: c_int,
+) -> c_int {
+    // SAFETY: the frame has `len` bytes.
+    let frame = unsafe { bytes(frame, len) };
+    let lanes = usize::try_from(lanes).unwrap_or(1);
+    let answer = reported(catch_panic(|| are_lanes_reversed(frame, lanes)));
+    answer.flatten().map_or(-1, c_int::from)
 }
 
 #[cfg(test)]

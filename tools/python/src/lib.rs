@@ -73,6 +73,11 @@ mod _native {
     }
 
     #[pyfunction]
+    fn are_lanes_reversed(frame: &[u8], lanes: usize) -> PyResult<Option<bool>> {
+        catch_panic(|| softroce::sim::are_lanes_reversed(frame, lanes)).map_err(internal)
+    }
+
+    #[pyfunction]
     fn icrc(frame: &[u8], starts_at_ip: bool) -> PyResult<Cow<'static, [u8]>> {
         let start = if starts_at_ip {
             Start::Ip

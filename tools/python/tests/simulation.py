@@ -14,3 +14,4 @@ def simulate(module, top, sources, folder, simulator="icarus", build_args=()):
     runner.build(sources=sources, hdl_toplevel=top, build_dir=folder, build_args=list(build_args))
     tests, failed = get_results(runner.test(hdl_toplevel=top, test_module=module, build_dir=folder))
     assert tests > 0 and failed == 0
+    return runner

@@ -1,5 +1,7 @@
 """The cocotb adapters, on signals that a bus model or the test drives as a design would."""
 
+import os
+import subprocess
 import zlib
 from collections import deque
 from pathlib import Path
@@ -11,10 +13,13 @@ from cocotb.clock import Clock
 from cocotb.triggers import ClockCycles, FallingEdge, RisingEdge, Timer
 from cocotb.utils import get_sim_time
 from simulation import simulate
+from softroce import Cable, Requester, Responder
 from softroce.cocotb import Adapter, AxisResponder, BusError, Gmii, Stream, Xgmii
 from test_package import DECLARED, write
 
 ACK = bytes.fromhex("1140ffff 00000022 00000100 1e000001")
+REGION = "--mr va=0x10000,len=64K,rkey=0x1234"
+DESIGN = f"--ip 198.18.0.10 {REGION}"
 
 
 class Echo:
@@ -32,6 +37,10 @@ class Echo:
     def next_wake(self):
         self.calls += 1
         return self.frames[0][0] if self.frames else None
+
+
+def command(arguments):
+    return subprocess.Popen([os.environ["SOFTROCE"], *arguments.split()])
 
 
 async def start(dut):
@@ -110,6 +119,45 @@ async def a_write_is_acknowledged_in_either_lane_order(dut):
         ]
         assert responder.finish() == set()
         assert responder.read(0x1234, 0x10000, 5) == b"data\0"
+
+
+@cocotb.test(timeout_time=1, timeout_unit="ms")
+async def a_requester_connects_through_each_bus_and_reads_what_it_wrote(dut):
+    await start(dut)
+    data = bytes(range(255)) * 5
+    for bus, there, back in ((Stream, "a", "b"), (Gmii, "gmii_tx", "gmii_rx"), (Xgmii, "xgmii_tx", "xgmii_rx")):
+        requester, design = Requester("198.18.0.10 --ip 198.18.0.1"), Responder(DESIGN)
+        adapters = [
+            Adapter(requester, dut.clk, tx=bus(dut, back), rx=bus(dut, there)),
+            Adapter(design, dut.clk, tx=bus(dut, there), rx=bus(dut, back)),
+        ]
+        for post, argument in ((requester.post_write, data), (requester.post_read, len(data))):
+            # The adapter is asleep by now, and must notice the request by itself.
+            await Timer(5, "us")
+            post(0x1234, 0x10000, argument)
+            while (completion := requester.poll()) is None:
+                await Timer(1, "us")
+            assert completion.error is None
+        assert completion.data == data
+        assert requester.finish() == design.finish() == set()
+        for adapter in adapters:
+            adapter.stop()
+
+
+@cocotb.test()
+async def a_command_reaches_the_bus_through_a_cable(dut):
+    await start(dut)
+    cable, design = Cable("cable"), Responder(DESIGN)
+    Adapter(cable, dut.clk, tx=Xgmii(dut, "xgmii_rx"), rx=Xgmii(dut, "xgmii_tx"))
+    Adapter(design, dut.clk, tx=Xgmii(dut, "xgmii_tx"), rx=Xgmii(dut, "xgmii_rx"))
+    with command(f"ping 198.18.0.10 --ip 198.18.0.1 --sim cable {REGION}") as ping:
+        try:
+            assert cable.wait_for_command(60)
+            while not cable.detached:
+                await Timer(1, "us")
+        finally:
+            cable.close()
+    assert (ping.returncode, design.finish()) == (0, set())
 
 
 @cocotb.test()
@@ -204,6 +252,23 @@ async def a_wrong_description_is_named(dut):
     ):
         with pytest.raises(ValueError, match=message):
             make()
+
+
+def beats_of(frame, order):
+    """Valid, data, keep and last of a frame that fills the beats of the bus a."""
+    places = range(0, len(frame), 12)
+    return [(1, int.from_bytes(frame[at : at + 12], order), 0xFFF, int(at == places[-1])) for at in places]
+
+
+@cocotb.test()
+async def the_wrong_lane_order_is_named(dut):
+    await start(dut)
+    names, request = "a_tvalid a_tdata a_tkeep a_tlast", write(0x100, b"12345678")
+    for given, order, right in (("low", "big", "high"), ("high", "little", "low")):
+        with pytest.raises(BusError, match=f'first_byte="{right}"'):
+            await read(dut, Stream(dut, "a", first_byte=given), names, beats_of(request, order))
+    beats = beats_of(request, "little") + beats_of(request, "big")
+    assert len(await read(dut, Stream(dut, "a"), names, beats)) == 2
 
 
 @cocotb.test()

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import bus_models
 import cocotb
+import pytest
 from cocotb.clock import Clock
 from cocotb.triggers import FallingEdge
 from simulation import simulate
@@ -59,8 +60,19 @@ async def the_last_bytes_are_marked_in_three_ways(dut):
         assert valid == [(0b110 << bits | whole) << 32 | 0x11223344, (0b101 << bits | part) << 32 | kept]
 
 
-def test_dpi_adapters(tmp_path):
+def test_dpi_adapters(tmp_path, capfd):
     sources = [*(DPI / f"softroce_{name}.sv" for name in ("pkg", "axis", "phy")), HERE / "echoes.sv"]
     library = Path(os.environ["SOFTROCE_DPI"])
     link = ["-LDFLAGS", f"{library} -Wl,-rpath,{library.parent}", "-CFLAGS", "-O0"]
-    simulate("test_dpi_adapters", "echoes", sources, tmp_path, "verilator", link)
+    runner = simulate("test_dpi_adapters", "echoes", sources, tmp_path, "verilator", link)
+    for case, message in (
+        ("lane_order", "set FirstByteHigh to 0"),
+        ("no_end", "the 4 bytes before had no end"),
+        ("start_lane", "starts in lane 1"),
+        ("fcs", "has a wrong FCS"),
+        ("runt", "63 bytes with its FCS"),
+        ("preamble", "preamble has the byte 00"),
+    ):
+        with pytest.raises(SystemExit):
+            runner.test(hdl_toplevel="echoes", test_module="broken_buses", testcase=case, build_dir=tmp_path)
+        assert message in capfd.readouterr().out

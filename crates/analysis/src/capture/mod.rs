@@ -36,7 +36,7 @@ pub use options::{Format, LaneOrder, Options};
 pub use reader::Reader;
 pub use record::{Direction, Record};
 pub use rotation::{FileSpan, Rotation};
-pub use text::decode_text;
+pub use text::{are_lanes_reversed, decode_text};
 pub use tunnel::unwrap as unwrap_tunnels;
 pub use writer::{PcapWriter, Writer};
 

@@ -5,11 +5,13 @@ import random
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal
 
+from .._native import are_lanes_reversed
 from ._bus import Bus, BusError, Name, Signals, log
 
 FirstByte = Literal["low", "high"]
 
 _LONG_WAIT = 100_000
+_LANE_CHECKS = 4
 
 
 class Stream(Bus):
@@ -69,6 +71,7 @@ class Stream(Bus):
         self._arriving = bytearray()
         self._is_marked_bad = self._is_valid = False
         self._is_ready = True
+        self._lane_checks = _LANE_CHECKS
 
     def _check_widths(self) -> None:
         if self._data.width % 8:
@@ -141,7 +144,20 @@ class Stream(Bus):
         if is_bad:
             self.drop_marked_frame(len(frame))
             return None
+        if self._lane_checks:
+            self._check_lane_order(frame)
         return frame
+
+    def _check_lane_order(self, frame: bytes) -> None:
+        """Only until a frame looks right: a later one that looks wrong is the design's mistake."""
+        is_reversed = are_lanes_reversed(frame, self._lanes)
+        if is_reversed:
+            other = "low" if self._is_high_first else "high"
+            raise BusError(
+                f"{self.name}: the lanes are in the other order, since the frame has a header only when each beat is "
+                f'turned around. If the design is meant to be so, give both buses first_byte="{other}"'
+            )
+        self._lane_checks = self._lane_checks - 1 if is_reversed is None else 0
 
     def idle(self) -> None:
         for signal in (self._valid, self._first, self._last, self._error, self._user):

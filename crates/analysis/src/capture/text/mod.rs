@@ -27,7 +27,7 @@ use std::collections::VecDeque;
 use assemble::{Assembler, Packet};
 pub use lines::decode_text;
 use lines::{Line, Lines};
-pub use score::is_misread;
+pub use score::{are_lanes_reversed, is_misread};
 use syntax::{Event, Syntax};
 
 use super::remarks::Remarks;

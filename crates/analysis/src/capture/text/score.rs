@@ -72,6 +72,17 @@ pub fn is_misread(bytes: &[u8], start: Start) -> bool {
         && icrc(bytes, Lead::Header(start)).is_none()
 }
 
+/// Whether a frame from a bus with this many lanes has a header only when each beat is turned
+/// around. `None` if it has a header in neither order.
+pub fn are_lanes_reversed(frame: &[u8], lanes: usize) -> Option<bool> {
+    // Ethernet and IP headers without RoCE's port score one less than convincing.
+    let has_header =
+        |bytes: &[u8]| ethernet(bytes).max(ip(bytes)) >= CONVINCING - 1 || bth(bytes) >= PLAUSIBLE;
+    let beats = frame.chunks(lanes.max(1));
+    let turned = Vec::from_iter(beats.flat_map(|beat| beat.iter().rev().copied()));
+    (has_header(frame).then_some(false)).or(has_header(&turned).then_some(true))
+}
+
 /// `None` if the bytes are not RoCE.
 pub fn icrc(bytes: &[u8], lead: Lead) -> Option<Icrc> {
     let (skip, start) = lead.skip();
