@@ -9,6 +9,7 @@ mod perftest;
 mod probe;
 mod programs;
 mod server;
+mod stacks;
 mod tshark;
 mod verbs;
 
@@ -27,6 +28,7 @@ pub fn all() -> Vec<Row> {
         doctor::rows(),
         verbs::rows(),
         programs::rows(),
+        stacks::rows(),
     ];
     subjects.into_iter().flatten().collect()
 }

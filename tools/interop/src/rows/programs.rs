@@ -12,14 +12,14 @@ const UDP: u32 = 0x111 << 16;
 const GROUP: &str = "239.18.0.1";
 
 #[derive(Clone, Copy, PartialEq)]
-enum Side {
+pub(super) enum Side {
     Ours,
     Rxe,
 }
 
 /// How to tell that a server is ready.
 #[derive(Clone, Copy)]
-enum Ready {
+pub(super) enum Ready {
     Tcp(u16),
     /// The service ID: the port space, and the port.
     Cm(u32),
@@ -28,8 +28,8 @@ enum Ready {
 
 /// In the command lines, `OWN` and `PEER` stand for the two addresses, and `GID` for the index.
 #[derive(Clone)]
-struct Program {
-    name: String,
+pub(super) struct Program {
+    pub name: String,
     server: String,
     client: String,
     ready: Ready,
@@ -39,11 +39,21 @@ struct Program {
     loss: u8,
     /// What stands before `softroce run`.
     prefix: &'static str,
+    /// What stands before the program in the guest.
+    pub rxe_prefix: &'static str,
+    /// The bytes of payload that our side's recording must hold.
+    pub payload: u64,
     /// How many idle programs share our interface.
     bystanders: u16,
 }
 
-fn program(name: &str, server: &str, client: &str, ready: Ready, sign: &'static str) -> Program {
+pub(super) fn program(
+    name: &str,
+    server: &str,
+    client: &str,
+    ready: Ready,
+    sign: &'static str,
+) -> Program {
     Program {
         name: name.into(),
         server: server.into(),
@@ -53,6 +63,8 @@ fn program(name: &str, server: &str, client: &str, ready: Ready, sign: &'static 
         network: IPV4,
         loss: 0,
         prefix: "",
+        rxe_prefix: "",
+        payload: 0,
         bystanders: 0,
     }
 }
@@ -270,7 +282,7 @@ impl Program {
                 self.prefix,
                 run_command()?
             )),
-            Side::Rxe => trial.guest(&line),
+            Side::Rxe => trial.guest(&format!("{} {line}", self.rxe_prefix)),
         }
     }
 
@@ -293,7 +305,7 @@ impl Program {
         })
     }
 
-    fn run(&self, trial: &Trial<'_>, [serving, asking]: [Side; 2]) -> Result<()> {
+    pub fn run(&self, trial: &Trial<'_>, [serving, asking]: [Side; 2]) -> Result<()> {
         let mut bystanders = Vec::new();
         for port in 1..=self.bystanders {
             let idle = Program {
@@ -340,8 +352,11 @@ impl Program {
         } else {
             "server"
         };
+        let recording = format!("{recording}.pcapng");
+        let size = trial.file(&recording).metadata()?.len();
+        ensure!(size > self.payload, "{recording} has only {size} bytes");
         trial
-            .host(&format!("softroce check {recording}.pcapng"))?
+            .host(&format!("softroce check {recording}"))?
             .succeed()
             .map(drop)
     }
