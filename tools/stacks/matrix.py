@@ -63,6 +63,7 @@ def tools(conda: Path) -> Iterator[Row]:
     yield Row("conda ibv_xsrq_pingpong", f"{line} 127.0.0.1", "success", 100 * 1024, line, ":18515", names="not-ready")
     for name, server, client, port, sign in [
         ("rping", "-s -C 2", "-c -a 127.0.0.1 -C 2 -v", "1061c06", "ping data: rdma-ping-1"),
+        ("rstream", "-T v -S 9000 -C 3 -I 2", "-T v -S 9000 -C 3 -I 2 -s 127.0.0.1", "1061d2f", "custom"),
         ("ucmatose", "", "-s 127.0.0.1", "1061d2f", "return status 0"),
         ("udaddy", "", "-s 127.0.0.1", "1111c06", "return status 0"),
     ]:

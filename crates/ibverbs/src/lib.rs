@@ -21,6 +21,7 @@ mod lacking;
 mod mappings;
 mod object;
 mod queue;
+mod rsockets;
 mod sysfs;
 mod valgrind;
 mod verbs;

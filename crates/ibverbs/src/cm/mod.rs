@@ -9,7 +9,7 @@ pub mod multicast;
 mod notices;
 pub mod qp;
 pub mod resolve;
-mod socket_address;
+pub mod socket_address;
 
 use rustc_hash::FxHashMap;
 use softroce_proto::wire::cm::{CommId, ServiceId};
@@ -29,4 +29,5 @@ pub struct Registry {
     /// The default domain, in the context that all IDs have.
     domain: Option<Ref<Pd>>,
     xrc_domain: Option<Ref<Xrcd>>,
+    pub rsockets: Option<&'static crate::rsockets::Host>,
 }

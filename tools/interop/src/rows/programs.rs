@@ -133,6 +133,20 @@ fn programs() -> Vec<Program> {
             ..rping("rping-ipv6", 20)
         },
         program(
+            "rstream",
+            "rstream -T v -S 200000 -C 3 -I 2",
+            "rstream -T v -S 200000 -C 3 -I 2 -s PEER",
+            Ready::Cm(TCP | 7471),
+            "custom",
+        ),
+        program(
+            "riostream",
+            "riostream -T v -S 20000 -C 3 -I 2",
+            "riostream -T v -S 20000 -C 3 -I 2 -s PEER",
+            Ready::Cm(TCP | 7471),
+            "custom",
+        ),
+        program(
             "ucmatose",
             "ucmatose -c 3",
             "ucmatose -c 3 -s PEER",
@@ -191,7 +205,8 @@ fn programs() -> Vec<Program> {
 }
 
 pub fn rows() -> Vec<Row> {
-    const QUICK: [&str; 7] = [
+    const QUICK: [&str; 8] = [
+        "rstream/client",
         "rc_pingpong-events/server",
         "ud_pingpong/client",
         "rping-udp-shared/server",
