@@ -10,7 +10,7 @@ use std::path::PathBuf;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use softroce_io::{Place, Sharing};
+use softroce_io::{Place, Runtime, Sharing};
 
 use crate::connect::spec::{BenchSpec, FaultSpec};
 use crate::endpoint::framer::Marking;
@@ -56,6 +56,7 @@ pub struct Launch {
 pub struct Launched {
     pub device: RawDevice,
     pub share: Arc<Share>,
+    pub runtime: Runtime,
 }
 
 impl Launch {
@@ -156,7 +157,11 @@ impl Launch {
             driver.recorder = Some(Recorder::claim(&mut driver.endpoint, json, pcap)?);
         }
         let device = RawDevice::new(Device::start(driver).map_err(words)?);
-        Ok(Launched { device, share })
+        Ok(Launched {
+            device,
+            share,
+            runtime: link.runtime,
+        })
     }
 }
 

@@ -88,7 +88,8 @@ impl CmOptions {
         Ok(Route {
             traffic_class: self.traffic_class.unwrap_or(usual.traffic_class),
             retry_count: self.retry_count.unwrap_or(usual.retry_count),
-            ack_timeout: self.ack_timeout.unwrap_or(usual.ack_timeout),
+            ack_timeout: (self.ack_timeout)
+                .unwrap_or(driver.endpoint.pace().scale_code(usual.ack_timeout)),
             ..usual
         })
     }

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use crate::wire::RnrTimer;
+
 /// The speed of a simulated bus, by which the waits that we choose are scaled.
 ///
 /// They were chosen for software on the wall clock, and one second of them would take a simulator
@@ -32,6 +34,12 @@ impl Pace {
         let time = |code: u8| Duration::from_nanos(4096 << code);
         let wanted = self.scale(time(code));
         (1..31).find(|code| time(*code) >= wanted).unwrap_or(31)
+    }
+
+    /// The same for the wait after an RNR NAK.
+    pub fn scale_rnr_timer(self, timer: RnrTimer) -> RnrTimer {
+        let (wanted, mut timers) = (self.scale(timer.duration()), (1..32).map(RnrTimer::new));
+        (timers.find(|timer| timer.duration() >= wanted)).unwrap_or(RnrTimer::new(0))
     }
 }
 
@@ -88,5 +96,7 @@ mod tests {
         assert_eq!(meter.pace().scale_code(14), 7);
         assert_eq!(Pace::default().scale(wait), wait);
         assert_eq!(Pace::default().scale_code(14), 14);
+        let rnr_code = |pace: Pace| pace.scale_rnr_timer(RnrTimer::USUAL).code();
+        assert_eq!([meter.pace(), Pace::default()].map(rnr_code), [3, 12]);
     }
 }

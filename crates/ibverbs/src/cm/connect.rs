@@ -91,7 +91,8 @@ pub unsafe extern "C" fn rdma_connect(id: Ref<Id>, param: Option<&rdma_conn_para
                 traffic_class: state.traffic_class,
                 retry_count: param
                     .map_or(MOST_RETRIES, |param| param.retry_count.min(MOST_RETRIES)),
-                ack_timeout: state.ack_timeout.unwrap_or(usual.ack_timeout),
+                ack_timeout: (state.ack_timeout)
+                    .unwrap_or(driver.endpoint.pace().scale_code(usual.ack_timeout)),
                 ..usual
             };
             let manager = &mut driver.endpoint.management.manager;

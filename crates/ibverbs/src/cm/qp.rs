@@ -8,6 +8,7 @@ use std::ptr;
 use softroce::verbs::Access;
 use softroce::verbs::raw::Driver;
 use softroce_proto::transport::Address;
+use softroce_proto::wire::RnrTimer;
 use softroce_proto::wire::cm::DATAGRAM_QKEY;
 
 use super::Id;
@@ -59,7 +60,8 @@ impl Id {
                 (out.rq_psn, out.max_dest_rd_atomic) =
                     (state.receive_psn.value(), agreed.max_dest_rd_atomic);
                 // The kernel's 0 would stall a sender for 655 ms.
-                out.min_rnr_timer = 12;
+                let pace = self.adapter()?.launched.runtime.pace();
+                out.min_rnr_timer = pace.scale_rnr_timer(RnrTimer::USUAL).code();
                 IBV_QP_AV
                     | IBV_QP_PATH_MTU
                     | IBV_QP_DEST_QPN

@@ -101,6 +101,7 @@ impl Endpoint {
     /// In simulator time: the timeouts that we choose follow the bus.
     pub fn set_pace(&mut self, pace: Pace) {
         self.network.set_pace(pace);
+        self.management.manager.pace = pace;
     }
 
     /// As it was last set.

@@ -20,7 +20,8 @@ impl Manager {
         let (mut connection, header) = self.open(route.source, route.destination, route.space)?;
         self.check_mtu(route.mtu)?;
         connection.qpn = offer.qpn;
-        connection.retransmit_after += 2 * time(PACKET_LIFETIME);
+        connection.retransmit_after += 2 * time(self.pace.scale_code(PACKET_LIFETIME));
+        let response_timeout = self.pace.scale_code(RESPONSE_TIMEOUT);
         connection.req = Req {
             local_id: connection.id,
             service: connection.service,
@@ -28,11 +29,11 @@ impl Manager {
             qpn: offer.qpn,
             responder_resources: offer.responder_resources.min(self.config.read_depth),
             initiator_depth: offer.initiator_depth.min(self.config.read_depth),
-            remote_response_timeout: RESPONSE_TIMEOUT,
+            remote_response_timeout: response_timeout,
             ece_vendor: offer.ece.vendor,
             flow_control: offer.flow_control,
             starting_psn: offer.receive_psn,
-            local_response_timeout: RESPONSE_TIMEOUT,
+            local_response_timeout: response_timeout,
             retry_count: Error::unless_within("retry count", route.retry_count, 7)?,
             pkey: DEFAULT_PKEY,
             mtu_code: route.mtu.code(),
@@ -91,7 +92,7 @@ impl Manager {
             port => port,
         };
         let service = ServiceId::new(space, destination.port());
-        let mut connection = Connection::new(self.fresh_id()?, from, to, service);
+        let mut connection = Connection::new(self.fresh_id()?, from, to, service, self.pace);
         connection.transaction = self.rng.u64(..);
         let header = IpHeader {
             source: SocketAddr::new(from, port),

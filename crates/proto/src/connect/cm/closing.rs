@@ -93,12 +93,12 @@ impl Manager {
     /// Sets the timer to repeat a request that found no listener, unless its time is up.
     pub(super) fn wait_for_listener(&mut self, now: Duration, request: &Connection) -> bool {
         let waited = request.time_in_state(now);
-        if waited >= self.config.listener_timeout {
+        if waited >= self.pace.scale(self.config.listener_timeout) {
             return false;
         }
         let mut again = request.clone();
         again.times_sent = 0;
-        let pause = waited.max(Duration::from_millis(10));
+        let pause = waited.max(self.pace.scale(Duration::from_millis(10)));
         self.table.store(now, again, request.state(), Some(pause));
         true
     }
@@ -223,7 +223,7 @@ impl Manager {
         ending: Ending,
     ) {
         connection.last_sent = last_word.map(|message| Mad::new(connection.transaction, message));
-        let mut wait = bounded_time(connection.req.ack_timeout);
+        let mut wait = self.bounded_time(connection.req.ack_timeout);
         if let Some(mad) = connection.last_sent {
             self.send(&connection, mad);
             wait += 2 * connection.retransmit_after;

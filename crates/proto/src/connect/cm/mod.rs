@@ -21,6 +21,7 @@ pub use api::{Config, Event, Listen, Offer, Request, Route, Transmit};
 pub use reasons::{Ending, Error, Objection, Refusal};
 pub use table::State;
 
+use crate::pace::Pace;
 use crate::wire::Mtu;
 use crate::wire::cm::{CommId, Mad, Message, Mra, RejectReason, Subject};
 use table::{Connection, Table};
@@ -32,16 +33,12 @@ const PACKET_LIFETIME: u8 = 16;
 const ACK_DELAY: u8 = 15;
 const MRA_TIMEOUT: u8 = 24;
 
-/// How long the caller has to accept or reject.
+/// How long the caller has to accept or reject. It does not follow the pace, since a program is
+/// no faster for a fast bus.
 const APPLICATION_TIMEOUT: Duration = time(MRA_TIMEOUT + 1);
 
 const fn time(code: u8) -> Duration {
     Duration::from_nanos(4096 << code)
-}
-
-/// A peer's timeout, clamped so that we neither flood it nor keep its state for hours.
-fn bounded_time(code: u8) -> Duration {
-    time(code.clamp(PACKET_LIFETIME, MRA_TIMEOUT))
 }
 
 /// A message that has arrived, without its body.
@@ -76,6 +73,8 @@ impl Arrival {
 #[derive(Debug)]
 pub struct Manager {
     config: Config,
+    /// Scales the timeouts that we choose.
+    pub pace: Pace,
     rng: fastrand::Rng,
     guid: u64,
     listeners: HashSet<Listen>,
@@ -89,6 +88,7 @@ impl Manager {
         let mut rng = fastrand::Rng::with_seed(config.seed);
         Manager {
             config,
+            pace: Pace::default(),
             // A locally administered EUI-64, which no vendor's device has.
             guid: 0x02 << 56 | rng.u64(..1 << 56),
             rng,
@@ -215,9 +215,16 @@ impl Manager {
         if std::mem::replace(&mut connection.extended, true) {
             return Err(self.repeat(arrival, None));
         }
-        let wait = bounded_time(mra.service_timeout) + bounded_time(connection.req.ack_timeout);
+        let asked = time(mra.service_timeout.min(MRA_TIMEOUT));
+        let wait = asked.max(self.bounded_time(0)) + self.bounded_time(connection.req.ack_timeout);
         self.table.store(arrival.now, connection, state, Some(wait));
         Ok(())
+    }
+
+    /// A peer's timeout, clamped so that we neither flood it nor keep its state for hours.
+    fn bounded_time(&self, code: u8) -> Duration {
+        let [least, most] = [PACKET_LIFETIME, MRA_TIMEOUT].map(|it| self.pace.scale_code(it));
+        time(code.clamp(least, most))
     }
 
     /// A copy of the connection that a message is for, to be changed and stored.

@@ -95,7 +95,7 @@ impl Manager {
         let key = Key::Id(arrival.source, req.guid, req.local_id);
         let known = self.table.find(key).cloned();
         let admitted = match known {
-            Some(known) if known.is_repeated_by(req, arrival.now) => {
+            Some(known) if known.is_repeated_by(req, arrival.now, self.pace) => {
                 return Err(self.repeat(arrival, known.reply_to_duplicate()));
             }
             Some(old) if old.state() != State::TimeWait => {
@@ -127,7 +127,7 @@ impl Manager {
         connection.req = *req;
         connection.peer_qpn = req.qpn;
         connection.max_retries = req.max_retries;
-        connection.retransmit_after = bounded_time(req.local_response_timeout);
+        connection.retransmit_after = self.bounded_time(req.local_response_timeout);
         self.table.assign(key, &mut connection);
         self.table
             .assign(Key::Qp(arrival.source, req.guid, req.qpn), &mut connection);
@@ -190,7 +190,7 @@ impl Manager {
             return Err(Objection::TooManyHalfOpen(self.config.max_half_open));
         }
         let id = self.fresh_id()?;
-        let mut connection = Connection::new(id, local, peer, service);
+        let mut connection = Connection::new(id, local, peer, service, self.pace);
         connection.remote_id = arrival.sender_id;
         connection.transaction = arrival.transaction;
         let peer = SocketAddr::new(peer, port);
@@ -219,9 +219,10 @@ impl Manager {
 
 impl Connection {
     /// Hardware that restarts often sends an identical REQ, but no retransmitted copy is in flight this long.
-    fn is_repeated_by(&self, req: &Req, now: Duration) -> bool {
+    fn is_repeated_by(&self, req: &Req, now: Duration, pace: Pace) -> bool {
+        let in_flight = time(pace.scale_code(RESPONSE_TIMEOUT));
         let long_established =
-            self.state() == State::Established && self.time_in_state(now) > time(RESPONSE_TIMEOUT);
+            self.state() == State::Established && self.time_in_state(now) > in_flight;
         self.req == *req && !long_established
     }
 }

@@ -5,6 +5,7 @@ use std::fmt;
 use std::net::IpAddr;
 use std::time::Duration;
 
+use crate::pace::Pace;
 use crate::wire::Qpn;
 use crate::wire::cm::{CommId, Mad, Req, ServiceId};
 
@@ -83,7 +84,13 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(id: CommId, local: IpAddr, peer: IpAddr, service: ServiceId) -> Connection {
+    pub fn new(
+        id: CommId,
+        local: IpAddr,
+        peer: IpAddr,
+        service: ServiceId,
+        pace: Pace,
+    ) -> Connection {
         Connection {
             id,
             remote_id: CommId(0),
@@ -97,7 +104,7 @@ impl Connection {
             last_sent: None,
             times_sent: 0,
             max_retries: super::MAX_RETRIES,
-            retransmit_after: super::time(super::RESPONSE_TIMEOUT),
+            retransmit_after: super::time(pace.scale_code(super::RESPONSE_TIMEOUT)),
             extended: false,
             state: State::TimeWait,
             since: Duration::ZERO,

@@ -415,3 +415,28 @@ fn the_dreq_of_a_killed_side_ends_the_connection() {
     }
     assert_eq!(c.client.dreq_of(c.active), None);
 }
+
+#[test]
+fn on_a_simulated_bus_an_unanswered_req_ends_within_its_pace() {
+    let (mut client, mut now) = (Manager::new(Config::new(1)), START);
+    // 8 bytes in each cycle of 4 ns.
+    client.pace.unit = Some(Duration::from_nanos(32_768));
+    let id = client.connect(START, ROUTE, offer(0x11)).unwrap();
+    let Message::Req(req) = client.sent("REQ").mad.message else {
+        panic!("its name says so");
+    };
+    assert_eq!(
+        [req.local_response_timeout, req.remote_response_timeout],
+        [10; 2]
+    );
+    while client.state(id).is_some() {
+        now = client.poll_timeout().unwrap();
+        client.handle_timeout(now);
+    }
+    assert!(matches!(
+        client.ending(),
+        Ending::Unanswered { times: 16, .. }
+    ));
+    // On the wall clock it is 87 s.
+    assert!(now < Duration::from_millis(200), "{now:?}");
+}
