@@ -103,6 +103,7 @@ pub unsafe extern "C" fn rdma_connect(id: Ref<Id>, param: Option<&rdma_conn_para
             (state.phase, state.exchange, state.began) = (Phase::Connecting, Some(exchange), now);
             drop(state);
             adapter.registry().cm.exchanges.insert(exchange, id);
+            super::wills::update(adapter, driver, exchange);
             Result::Ok(())
         })?;
         id.complete()
@@ -127,6 +128,7 @@ pub unsafe extern "C" fn rdma_accept(id: &Id, param: Option<&rdma_conn_param>) -
                 return Ok(());
             }
             state.agreed = Some(manager.accept(now, exchange, offer)?);
+            super::wills::update(id.adapter()?, driver, exchange);
             let ready = id.step(driver, &state, &[IBV_QPS_INIT, IBV_QPS_RTR, IBV_QPS_RTS]);
             (state.phase, state.began) = (
                 if ready.is_ok() {

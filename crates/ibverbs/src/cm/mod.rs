@@ -10,6 +10,7 @@ mod notices;
 pub mod qp;
 pub mod resolve;
 pub mod socket_address;
+mod wills;
 
 use rustc_hash::FxHashMap;
 use softroce_proto::wire::cm::{CommId, ServiceId};
@@ -26,6 +27,7 @@ pub struct Registry {
     exchanges: FxHashMap<CommId, Ref<Id>>,
     listeners: FxHashMap<ServiceId, Ref<Id>>,
     resolving: Vec<Ref<Id>>,
+    wills: wills::Wills,
     /// The default domain, in the context that all IDs have.
     domain: Option<Ref<Pd>>,
     xrc_domain: Option<Ref<Xrcd>>,

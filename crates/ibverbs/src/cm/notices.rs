@@ -66,6 +66,12 @@ pub fn end_resolving(adapter: &Adapter, peer: IpAddr, outcome: Result<()>) {
 
 pub fn hear(adapter: &Adapter, driver: &mut Driver, event: cm::Event) {
     let id_of = |exchange: CommId| adapter.registry().cm.exchanges.get(&exchange).copied();
+    if let cm::Event::Requested(Request { id, .. }, _)
+    | cm::Event::Accepted { id, .. }
+    | cm::Event::Ended(id, _) = event
+    {
+        super::wills::update(adapter, driver, id);
+    }
     match event {
         cm::Event::Requested(request, agreed) => {
             take_request(adapter, driver, request, Some(agreed))
@@ -305,4 +311,5 @@ pub fn close_all(adapter: &Adapter, driver: &mut Driver) {
     exchanges
         .into_keys()
         .for_each(|exchange| driver.close_exchange(exchange));
+    adapter.registry().cm.wills.revoke();
 }

@@ -32,7 +32,7 @@ pub use memory::MemoryLink;
 pub use packet::{PacketLink, PacketOptions, port_problem, raw_permission};
 pub use problem::Problem;
 pub use route::{Membership, NextHop, next_hop, source_towards};
-pub use shared::{Claim, Mesh, Share, SharedLink, Tag, Uplink};
+pub use shared::{Claim, Executor, Mesh, Share, SharedLink, Tag, Uplink, Will};
 pub use softroce_proto::endpoint::stack::own_mac;
 pub use softroce_proto::endpoint::{Batch, Received};
 pub(crate) use sys::CloseOnFork;

@@ -6,6 +6,7 @@ mod siblings;
 mod steering;
 #[cfg(test)]
 mod tests;
+mod will;
 
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -21,6 +22,7 @@ use share::REST;
 pub use share::{Claim, Share};
 use siblings::{LONGEST_DATAGRAM, Siblings, records};
 use steering::{Probe, Steering};
+pub use will::{Executor, Will};
 
 use super::{Batch, Filter, Link, LinkEvent, PacketLink, Problem, Received, UdpLink, check_fits};
 use crate::wire::cm::{Mad, Message, ServiceId};

@@ -147,6 +147,11 @@ impl Share {
         self.slot
     }
 
+    /// For the [`Executor`](super::Executor) of the process in that slot.
+    pub fn name_of(&self, slot: u8) -> String {
+        format!("{}/{slot}", self.place)
+    }
+
     /// `None` if this process or another has the port.
     pub fn claim(self: &Arc<Share>, service: ServiceId) -> io::Result<Option<Claim>> {
         Ok(take(&self.port_name(service)?)?.map(|name| {

@@ -103,21 +103,34 @@ impl Manager {
         true
     }
 
-    /// The DREQ that would end a connection, for another process to send if this one is killed.
-    /// `None` before the REP, and once the connection is ending.
-    pub fn dreq_of(&self, id: CommId) -> Option<Transmit> {
+    /// The DREQ or REJ that would end a connection, for another process to send if this one is
+    /// killed. `None` for a lookup, and once the connection is over.
+    pub fn last_message_of(&self, id: CommId) -> Option<Transmit> {
         let connection = self.table.get(id)?;
-        let states = [State::RepSent, State::RepReceived, State::Established];
-        states.contains(&connection.state()).then(|| Transmit {
+        let rej = |reason| {
+            Some(Mad::new(
+                connection.transaction,
+                self.farewell(connection, reason)?,
+            ))
+        };
+        let mad = match connection.state() {
+            State::ReqSent => rej(RejectReason::TIMEOUT)?,
+            State::ReqReceived => rej(RejectReason::APPLICATION)?,
+            State::RepSent | State::RepReceived | State::Established | State::DreqSent => {
+                Mad::new(!connection.transaction, connection.dreq())
+            }
+            State::LookupSent | State::LookupReceived | State::TimeWait => return None,
+        };
+        Some(Transmit {
             source: connection.local,
             destination: connection.peer,
-            mad: Mad::new(!connection.transaction, connection.dreq()),
+            mad,
         })
     }
 
-    /// Sends another manager's message, once.
-    pub fn relay(&mut self, transmit: Transmit) {
-        self.transmits.push_back(transmit);
+    /// Sends another manager's messages, once.
+    pub fn relay(&mut self, transmits: Vec<Transmit>) {
+        self.transmits.extend(transmits);
     }
 
     pub(super) fn on_dreq(&mut self, arrival: &Arrival, dreq: &Dreq) -> Result<(), Refusal> {

@@ -403,17 +403,33 @@ fn a_rej_that_withdraws_an_unknown_req_is_harmless() {
 
 #[test]
 fn the_dreq_of_a_killed_side_ends_the_connection() {
-    let (client, id, _) = requesting();
-    assert_eq!(client.dreq_of(id), None);
     let mut c = established();
-    let dreqs = [c.client.dreq_of(c.active), c.server.dreq_of(c.passive)];
+    let dreqs = [
+        c.client.last_message_of(c.active),
+        c.server.last_message_of(c.passive),
+    ];
     for (dreq, survivor) in dreqs.into_iter().zip([&mut c.server, &mut c.client]) {
         let mut other = Manager::new(Config::new(3));
-        other.relay(dreq.unwrap());
+        other.relay(Vec::from_iter(dreq));
         survivor.take(other.sent("DREQ")).unwrap();
         assert_eq!(survivor.ending(), Ending::PeerDisconnected);
     }
-    assert_eq!(c.client.dreq_of(c.active), None);
+    assert_eq!(c.client.last_message_of(c.active), None);
+}
+
+#[test]
+fn the_rej_of_a_killed_side_ends_a_request() {
+    let ((mut client, active, req), mut server) = (requesting(), listener(Config::new(2)));
+    server.take(req).unwrap();
+    let passive = server.requested().id;
+    let rejs = [
+        client.last_message_of(active),
+        server.last_message_of(passive),
+    ];
+    for (rej, survivor) in rejs.into_iter().zip([&mut server, &mut client]) {
+        survivor.take(rej.unwrap()).unwrap();
+        assert!(matches!(survivor.ending(), Ending::Rejected { .. }));
+    }
 }
 
 #[test]
