@@ -1,6 +1,7 @@
 //! The device of a program that `softroce run` has started. Its options travel in the environment.
 
 pub mod job;
+pub mod wills;
 
 use std::env;
 use std::ffi::OsString;
@@ -51,7 +52,7 @@ pub struct Launch {
     pub(crate) seed: Option<u64>,
 }
 
-/// It is never dropped: a forked child has none of its threads.
+/// A program never drops it: a forked child has none of its threads.
 #[derive(Debug)]
 pub struct Launched {
     pub device: RawDevice,

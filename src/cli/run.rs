@@ -103,7 +103,7 @@ pub fn run(args: Args) -> Outcome {
     Ok(supervise(Plan {
         command,
         library,
-        port: launch.port_name(),
+        launch,
         verdict: Verdict::new(&args.command[0], args.quiet, args.require_traffic),
     })?)
 }

@@ -23,7 +23,9 @@ use rustix::process::{self, Pid, Signal, WaitOptions};
 use super::library::Library;
 use super::verdict::Verdict;
 use crate::cli::exit::Exit;
+use crate::launch::Launch;
 use crate::launch::job::{Job, Sign};
+use crate::launch::wills::JobExecutor;
 
 /// How often the keeper looks whether the first process is stopped, which no signal tells it.
 const LOOK: Timespec = Timespec {
@@ -38,7 +40,7 @@ const GRACE: Duration = Duration::from_millis(300);
 pub struct Plan {
     pub command: Command,
     pub library: Library,
-    pub port: String,
+    pub launch: Launch,
     pub verdict: Verdict,
 }
 
@@ -125,7 +127,8 @@ fn keep(
     rustix::thread::set_name(c"run-keeper")?;
     give_up_file_capabilities()?;
     let (job, file) = Job::create()?;
-    let _announced = job.announce(&plan.port);
+    let _announced = job.announce(&plan.launch.port_name());
+    let wills = JobExecutor::new(&job, &plan.launch);
     let _files = plan.library.preload(&mut plan.command, &job)?;
     let descriptor = file.as_raw_fd();
     let restore = move || {
@@ -164,6 +167,8 @@ fn keep(
         is_stopped: false,
         is_interrupted: false,
         also_received: 0,
+        wills,
+        is_quiet: plan.launch.quiet,
     };
     keeper.watch(&job, &plan.verdict);
     exit(0)
@@ -196,6 +201,8 @@ struct Keeper {
     is_interrupted: bool,
     /// A bit for each signal that came to us too, and so to the whole process group, as Ctrl-C does.
     also_received: u128,
+    wills: JobExecutor,
+    is_quiet: bool,
 }
 
 impl Keeper {
@@ -233,6 +240,7 @@ impl Keeper {
     fn turn(&mut self) {
         let mut waited = vec![PollFd::new(&self.signals.0, PollFlags::IN)];
         waited.extend(self.link.iter().map(|it| PollFd::new(it, PollFlags::IN)));
+        waited.extend((self.wills.fd()).map(|it| PollFd::from_borrowed_fd(it, PollFlags::IN)));
         _ = poll(&mut waited, Some(&LOOK));
         let mut relayed = [0; 64];
         let count = self.link.as_mut().map(|link| link.read(&mut relayed));
@@ -248,6 +256,9 @@ impl Keeper {
             _ => self.follow_stops(),
         }
         self.reap();
+        if let (Err(why), false) = (self.wills.serve(), self.is_quiet) {
+            anstream::eprintln!("softroce: cannot tell the peers of a killed process: {why}");
+        }
     }
 
     fn pass_on(&mut self, signal: u8) {

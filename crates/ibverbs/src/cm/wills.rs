@@ -5,6 +5,8 @@
 use std::collections::BTreeMap;
 use std::io;
 
+use softroce::launch::job::Job;
+use softroce::launch::wills::JobExecutor;
 use softroce::verbs::raw::Driver;
 use softroce_io::link::{Executor, Will};
 use softroce_proto::connect::cm::Transmit;
@@ -55,7 +57,11 @@ impl Wills {
         if is_local && slot == share.slot() {
             return None;
         }
-        let mut names = is_local.then(|| share.name_of(slot)).into_iter();
+        let of_job = Job::current().map(|job| JobExecutor::name(&job));
+        let mut names = is_local
+            .then(|| share.name_of(slot))
+            .into_iter()
+            .chain(of_job);
         names.find(|name| {
             self.given.get(name).is_some_and(Will::is_held)
                 || Will::give_to(name)
