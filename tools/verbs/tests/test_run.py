@@ -24,8 +24,8 @@ SHARED_QUEUE = ("ibv_srq_pingpong -g 1 -e -n 32 -q 2", ":18515", "ibv_srq_pingpo
 NEW_POSTING = (f"{PINGPONG[0]} -N", ":18515", f"{PINGPONG[2]} -N")
 
 
-def start(line, **options):
-    return subprocess.Popen(line.split(), env=CLEAN, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, **options)
+def start(line, stdout=subprocess.PIPE, **options):
+    return subprocess.Popen(line.split(), env=CLEAN, stdout=stdout, stderr=subprocess.STDOUT, **options)
 
 
 def run(line):
@@ -33,9 +33,9 @@ def run(line):
     return process.communicate(timeout=120)[0].decode(), process.returncode
 
 
-class Run(unittest.TestCase):
-    def serve(self, line, sign):
-        server = start(line)
+class Programs(unittest.TestCase):
+    def serve(self, line, sign, **options):
+        server = start(line, **options)
         self.addCleanup(server.kill)
         deadline = time.monotonic() + 60
         while sign not in run("ss -nl")[0]:
@@ -53,6 +53,8 @@ class Run(unittest.TestCase):
         self.assertEqual(server.returncode, 0, output)
         return output
 
+
+class Run(Programs):
     def test_programs_reach_each_other_with_no_interface_and_no_rights(self):
         for program in [PINGPONG, UCMATOSE, UDADDY]:
             self.assertNotIn("softroce:", self.pair(program, f"{UNPRIVILEGED} softroce run --", "127.0.0.1"))
