@@ -5,6 +5,7 @@
 //! In a table, a line at the margin describes the names that are indented below it:
 //!
 //! 1. Their versions, with commas between. The first is the default, unless it begins with `@`.
+//!    `GLIBC` stands for the C library's first version on this architecture.
 //! 2. The Rust function behind them. `*` stands for the name itself, and `data` for a byte that is zero.
 //! 3. For a function of `lacking` that fails: the feature that softroce does not have.
 
@@ -59,7 +60,10 @@ fn parse(table: &str) -> Vec<Symbol<'_>> {
         for (index, version) in versions.split(',').enumerate() {
             symbols.extend(line.split_whitespace().map(|name| Symbol {
                 name,
-                version: version.trim_start_matches('@'),
+                version: match version.trim_start_matches('@') {
+                    "GLIBC" => architecture().first_glibc,
+                    version => version,
+                },
                 is_default: index == 0 && !version.starts_with('@'),
                 target: target.unwrap_or(rest),
                 lacked,
@@ -69,6 +73,7 @@ fn parse(table: &str) -> Vec<Symbol<'_>> {
     symbols
 }
 
+/// A call with no version, as in a program with a sanitizer, binds to the first one here: the C library's.
 fn version_script(symbols: &[Symbol]) -> String {
     let mut versions = BTreeMap::<_, String>::new();
     for Symbol { name, version, .. } in symbols {
@@ -84,7 +89,7 @@ fn export(symbol: &Symbol) -> String {
     let at = if symbol.is_default { "@@" } else { "@" };
     let (section, kind, body) = match symbol.target {
         "data" => (".data", "object", ".byte 0".to_owned()),
-        _ => (".text", "function", format!("{} {{}}", jump())),
+        _ => (".text", "function", format!("{} {{}}", architecture().jump)),
     };
     let (operand, function) = match (symbol.target, symbol.lacked) {
         ("data", _) => Default::default(),
@@ -104,13 +109,19 @@ fn export(symbol: &Symbol) -> String {
     )
 }
 
-fn jump() -> &'static str {
-    match env::var("CARGO_CFG_TARGET_ARCH").as_deref() {
-        Ok("x86_64") => "jmp",
-        Ok("aarch64") => "b",
-        Ok("riscv64") => "tail",
+struct Architecture {
+    jump: &'static str,
+    first_glibc: &'static str,
+}
+
+fn architecture() -> Architecture {
+    let (jump, first_glibc) = match env::var("CARGO_CFG_TARGET_ARCH").as_deref() {
+        Ok("x86_64") => ("jmp", "GLIBC_2.2.5"),
+        Ok("aarch64") => ("b", "GLIBC_2.17"),
+        Ok("riscv64") => ("tail", "GLIBC_2.27"),
         other => panic!("no jump instruction is known for the architecture {other:?}"),
-    }
+    };
+    Architecture { jump, first_glibc }
 }
 
 /// The folder of the lld that comes with Rust.

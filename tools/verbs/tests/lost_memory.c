@@ -2,6 +2,7 @@
 // Prints the region's key, the status of the first completion, and whether other memory stayed as it was.
 #define _GNU_SOURCE
 #include <assert.h>
+#include <dlfcn.h>
 #include <infiniband/verbs.h>
 #include <pthread.h>
 #include <stdatomic.h>
@@ -152,6 +153,8 @@ int main(int count, char **words) {
             assert(ibv_reg_mr(pd, start, len, ALL));
         }
     }
+    // A registration cache patches what dlsym gives, and must get the function that glibc itself calls.
+    if (IS("dlsym")) assert(dlsym(RTLD_DEFAULT, "munmap") == dlsym(dlopen("libc.so.6", RTLD_LAZY), "munmap"));
     if (IS("fork")) {
         if (!fork()) _exit(munmap(start, len));
         wait(NULL);

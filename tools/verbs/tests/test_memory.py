@@ -27,7 +27,7 @@ CAUSES = {
     "realloc-large": "freed",
 }
 HARMLESS = ["unmap-other-page", "calls-that-fail", "grow-in-place", "unprotect", "discard-shared", "register-again"]
-HARMLESS += ["free-and-cache", "fork"]
+HARMLESS += ["free-and-cache", "dlsym", "fork"]
 
 
 def build(case, name, *options):

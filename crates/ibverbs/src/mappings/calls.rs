@@ -124,9 +124,9 @@ fn segment_at(start: usize) -> Option<Range<usize>> {
 
 /// Each function passes its arguments on as they are, and gives them to `track` as the kernel would get them.
 macro_rules! tracked {
-    ($($number:ident fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {$(
-        #[unsafe(no_mangle)]
-        unsafe extern "C" fn $name($($argument: $type),*) -> $result {
+    ($($(#[$export:meta])? $number:ident fn $name:ident($($argument:ident: $type:ty),*) -> $result:ty;)*) => {$(
+        $(#[$export])?
+        pub unsafe extern "C" fn $name($($argument: $type),*) -> $result {
             // SAFETY: that is the function's type, and its contract is the caller's.
             let call = || unsafe {
                 next!($name: unsafe extern "C" fn($($type),*) -> $result)($($argument),*) as c_long
@@ -143,6 +143,7 @@ tracked! {
     SYS_mmap fn mmap64(start: Address, len: usize, allowed: c_int, flags: c_int, fd: c_int, offset: i64) -> Address;
     SYS_mremap fn mremap(start: Address, len: usize, new_len: usize, flags: c_int, target: Address) -> Address;
     SYS_mprotect fn mprotect(start: Address, len: usize, allowed: c_int) -> c_int;
+    #[unsafe(no_mangle)] // It is younger than the C library's first version.
     SYS_pkey_mprotect fn pkey_mprotect(start: Address, len: usize, allowed: c_int, key: c_int) -> c_int;
     SYS_madvise fn madvise(start: Address, len: usize, advice: c_int) -> c_int;
     SYS_shmdt fn shmdt(start: Address) -> c_int;

@@ -7,7 +7,7 @@
 //! Allocators make these calls while they hold their own locks. So nothing here allocates or frees
 //! inside such a call, or while it holds a lock that such a call takes.
 
-mod calls;
+pub mod calls;
 mod heap;
 mod index;
 
