@@ -7,7 +7,9 @@ use std::path::Path;
 use clap::ValueEnum;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
-use crate::capture::{Error, Format, LaneOrder, Options, Reader, Rereadable, Rotation, open_file};
+use crate::capture::{
+    BusChoice, Error, Format, LaneOrder, Options, Reader, Rereadable, Rotation, open_file,
+};
 use crate::wire::Start;
 
 /// A shorter file is read before a bar could be seen.
@@ -15,7 +17,7 @@ const PROGRESS_FROM_BYTES: u64 = 32 << 20;
 const MAX_BUS_BITS: usize = 8192;
 
 #[derive(Clone, Debug, Default, clap::Args)]
-#[command(next_help_heading = "Text dumps (each is guessed unless given)")]
+#[command(next_help_heading = "Text dumps and waveforms (each is guessed unless given)")]
 pub struct InputArgs {
     /// The kind of dump
     #[arg(long, value_name = "KIND", ignore_case = true)]
@@ -32,6 +34,17 @@ pub struct InputArgs {
     /// The width of the data bus in bits
     #[arg(long, value_name = "BITS", value_parser = bus_bits)]
     bus_width: Option<usize>,
+
+    /// Read only this bus: a part of its name, TX+RX for a link, or data=SIGNAL,valid=SIGNAL,last=SIGNAL
+    ///
+    /// The other signals are keep, last_be, empty, first and ready; control for XGMII; and enable and
+    /// error for GMII. Give the option once for each bus or link.
+    #[arg(long, value_name = "BUS")]
+    bus: Vec<BusChoice>,
+
+    /// The signal at whose rising edges the buses are sampled
+    #[arg(long, value_name = "SIGNAL")]
+    clock: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, ValueEnum)]
@@ -87,6 +100,8 @@ impl InputArgs {
                 FirstByteArg::Right => LaneOrder::FirstByteRight,
             }),
             bus_bytes: self.bus_width.map(|bits| bits / 8),
+            buses: self.bus.clone(),
+            clock: self.clock.clone(),
         }
     }
 
@@ -107,7 +122,11 @@ impl InputArgs {
 
     pub fn read(&self, file: File) -> Result<Reader<'static>, Error> {
         let len = file.metadata().map_or(0, |metadata| metadata.len());
-        Reader::open(progress_bar(len).wrap_read(file), &self.options())
+        let bar = progress_bar(len);
+        Reader::open_file(file, &self.options(), |file| {
+            bar.set_position(0);
+            bar.wrap_read(file)
+        })
     }
 
     pub fn read_rotation(rotation: &Rotation) -> Reader<'static> {

@@ -1,5 +1,6 @@
 //! What `check` and `replay` share: their input, their options and their reports.
 
+use std::net::IpAddr;
 use std::path::PathBuf;
 
 use super::declared::DeclaredArgs;
@@ -10,8 +11,8 @@ use super::policy::{PolicyArgs, exit_for};
 use crate::capture::{self, Reader, Rereadable, Rotation};
 use crate::connect::spec::{Declared, SenderSpec, parse_port};
 use crate::diagnose::Options;
-use crate::inspection::Analysis;
-use crate::replay::Counts;
+use crate::offline::links::Links;
+use crate::replay::{Counts, Replayed, Sink};
 use crate::report::annotated::Annotator;
 use crate::report::findings::{Input, Policy, cases, json, terminal};
 use crate::report::html::{self, Timeline};
@@ -20,7 +21,7 @@ use crate::wire::ROCE_PORT;
 #[derive(Debug, clap::Args)]
 #[group(skip)]
 pub struct Args {
-    /// A capture or a text dump, or - for standard input. Several files are one rotated capture
+    /// A capture, a text dump or a waveform, or - for standard input. Several files are one rotated capture
     #[arg(value_name = "FILE", required = true)]
     files: Vec<PathBuf>,
 
@@ -63,7 +64,7 @@ pub struct Args {
 /// A capture that has been read once.
 #[derive(Debug)]
 pub struct Judged {
-    pub analysis: Analysis,
+    pub links: Links,
     input: Input,
     policy: Policy,
     source: Source,
@@ -167,9 +168,9 @@ impl Args {
         let will_reread = will_reread || html.is_some() || annotated.is_some();
         let source = Source::new(self.files, self.input, will_reread)?;
         let mut reader = source.open()?;
-        let analysis = Analysis::of(&mut reader, options);
+        let links = Links::analyse(&mut reader, &options);
         Ok(Judged {
-            analysis: analysis.map_err(|error| source.unreadable(&error))?,
+            links: links.map_err(|error| source.unreadable(&error))?,
             input: Input::of(reader, source.name()),
             policy: self.policy.policy(),
             source,
@@ -182,14 +183,21 @@ impl Args {
 }
 
 impl Judged {
-    pub fn reread(&self) -> Result<Reader<'static>, Failure> {
-        self.source.open()
+    /// What came of each link that was replayed.
+    pub fn replay(
+        &mut self,
+        only: Option<IpAddr>,
+        sink: &mut dyn Sink,
+    ) -> Result<Vec<(usize, Replayed)>, Failure> {
+        Ok(self.links.replay(|| self.source.open(), only, sink)??)
     }
 
     pub fn report(mut self, command: &str, replay: Option<Counts>) -> Outcome {
         self.input.replay = replay;
-        let (analysis, input, policy) = (&self.analysis, &self.input, &self.policy);
-        let report = &analysis.report;
+        let report = self.links.report(&mut self.input);
+        let report = &report.map_err(|error| self.source.unreadable(&error))?;
+        let (links, input, policy) = (&self.links, &self.input, &self.policy);
+        let reader = |link| links.reader(link, || self.source.open());
         print(|out| match self.prints_json {
             true => json::write(out, &json::Document::new(report, input, policy)),
             false => terminal::write_report(out, report, input, policy),
@@ -198,20 +206,25 @@ impl Judged {
             file.write(|out| cases::suite(command, report, input, policy).write(out))?;
         }
         if let Some(file) = self.annotated {
-            let mut reader = self.source.open()?;
+            let readers = (0..links.analyses.len()).map(reader);
+            let mut readers = readers.collect::<Result<Vec<_>, _>>()?;
             file.write(|out| {
                 let mut annotator = Annotator::new(out, report, input, policy)?;
-                analysis.revisit(&mut reader, |visit| annotator.write(visit))?;
-                annotator.finish(reader.listened_until())
+                for (analysis, reader) in links.analyses.iter().zip(&mut readers) {
+                    analysis.revisit(reader, |visit| annotator.write(visit))?;
+                }
+                annotator.finish(readers[0].listened_until())
             })?;
         }
         if let Some(file) = self.html {
-            let mut timeline = Timeline::new(analysis);
-            analysis.revisit(&mut self.source.open()?, |visit| {
-                timeline.take(visit);
-                Ok::<(), Failure>(())
-            })?;
-            file.write(|out| html::write(out, analysis, input, policy, &timeline))?;
+            let mut timelines = Vec::from_iter(links.analyses.iter().map(Timeline::new));
+            for (link, timeline) in timelines.iter_mut().enumerate() {
+                links.analyses[link].revisit(&mut reader(link)?, |visit| {
+                    timeline.take(visit);
+                    Ok::<(), Failure>(())
+                })?;
+            }
+            file.write(|out| html::write(out, report, input, policy, &timelines))?;
         }
         Ok(exit_for(report, policy))
     }

@@ -7,11 +7,12 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::exit::{Failure, Outcome};
-use super::judging::{self, Judged};
+use super::judging;
 use super::output::Output;
 use crate::capture::{Record, Writer};
 use crate::connect::spec::parse_address;
-use crate::replay::{Replayed, Sink, replay};
+use crate::offline::links;
+use crate::replay::Sink;
 use crate::target::ServedRegion;
 use crate::wire::Start;
 
@@ -73,38 +74,36 @@ pub fn run(mut args: Args) -> Outcome {
     let pcap = outputs.open("--pcap", args.pcap.as_deref())?;
     (args.dump.iter()).try_for_each(|directory| outputs.dump_directory(directory))?;
     let mut judged = args.common.judge(declared, outputs, true)?;
-    let play = |judged: &Judged, out: Option<&mut dyn Write>| -> Result<Replayed, Failure> {
+    if judged.links.analyses.len() > 1 && !dumps.is_empty() {
+        return Err("--mr dump= takes the writes of one link, and the input has several; choose one with --bus".into());
+    }
+    let mut play = |out: Option<&mut dyn Write>| -> Result<_, Failure> {
         let mut files = Files {
             answers: out.map(|out| Writer::new(out as _, &[])).transpose()?,
             dump: args.dump.as_deref(),
             dumped: HashMap::new(),
         };
-        Ok(replay(
-            &judged.analysis,
-            &mut judged.reread()?,
-            args.only,
-            &mut files,
-        )?)
+        judged.replay(args.only, &mut files)
     };
-    let replayed = match pcap {
-        Some(file) => file.write(|out| Ok(play(&judged, Some(out))))??,
-        None => play(&judged, None)?,
+    let replays = match pcap {
+        Some(file) => file.write(|out| Ok(play(Some(out))))??,
+        None => play(None)?,
     };
-    for region in &replayed.declared_regions {
-        if let Some(path) = &region.plan.spec.dump {
-            (crate::region_files::dump(region, path))
-                .map_err(|error| format!("--mr dump={}: {error}", path.display()))?;
+    for (link, replayed) in &replays {
+        for region in &replayed.declared_regions {
+            if let Some(path) = &region.plan.spec.dump {
+                (crate::region_files::dump(region, path))
+                    .map_err(|error| format!("--mr dump={}: {error}", path.display()))?;
+            }
+        }
+        if args.dump.is_some() || !dumps.is_empty() {
+            let specs = || replayed.declared_regions.iter().map(|it| &it.plan.spec);
+            let is_dumped = |rkey| {
+                args.dump.is_some() || specs().any(|it| it.rkey == rkey && it.dump.is_some())
+            };
+            judged.links.analyses[*link].add_findings(replayed.incomplete_dump(is_dumped));
         }
     }
-    if args.dump.is_some() || !dumps.is_empty() {
-        let specs = || replayed.declared_regions.iter().map(|it| &it.plan.spec);
-        let is_dumped =
-            |rkey| args.dump.is_some() || specs().any(|it| it.rkey == rkey && it.dump.is_some());
-        judged
-            .analysis
-            .add_findings(replayed.incomplete_dump(is_dumped));
-    }
     dumps.into_iter().for_each(Output::keep);
-    replayed.add_to(&mut judged.analysis);
-    judged.report("replay", Some(replayed.counts))
+    judged.report("replay", Some(links::total(&replays)))
 }

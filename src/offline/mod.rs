@@ -18,6 +18,7 @@
 
 #[cfg(test)]
 mod coverage_tests;
+pub(crate) mod links;
 #[cfg(test)]
 mod replay_tests;
 mod report;
@@ -34,9 +35,9 @@ pub use report::{Finding, Packets, Replayed, Report, Severity};
 
 use crate::connect::spec::Declared;
 use crate::diagnose::Options;
-use crate::replay;
 use crate::report::findings::{Policy, identifier};
 use crate::wire::ROCE_PORT;
+use crate::{capture, replay};
 use source::Source;
 
 /// Why a capture could not be judged. It prints the place and the cause.
@@ -51,7 +52,7 @@ pub enum Error {
     Unreadable(String),
 }
 
-/// A capture or a text dump in any form that `softroce check` reads, and the options to judge it by.
+/// A capture, a text dump or a waveform in any form that `softroce check` reads, and the options to judge it by.
 ///
 /// A malformed option is reported when the capture is judged.
 #[must_use]
@@ -61,6 +62,7 @@ pub struct Capture<'a> {
     declared: Declared,
     policy: Policy,
     udp_port: u16,
+    form: capture::Options,
     only: Option<IpAddr>,
     first_mistake: Option<Error>,
 }
@@ -98,6 +100,7 @@ impl<'a> Capture<'a> {
             declared: Declared::default(),
             policy: Policy::default(),
             udp_port: ROCE_PORT,
+            form: capture::Options::default(),
             only: None,
             first_mistake: None,
         }
@@ -143,6 +146,20 @@ impl<'a> Capture<'a> {
         self
     }
 
+    /// Chooses a bus of a waveform or a table as `--bus` does: `tx_axis`, `tx_axis+rx_axis`, or
+    /// `data=probe4,valid=probe0,last=probe2`.
+    pub fn bus(mut self, spec: &str) -> Self {
+        let bus = self.accept("bus", spec, spec.parse());
+        self.form.buses.extend(bus);
+        self
+    }
+
+    /// Names the clock of the buses, as `--clock` does.
+    pub fn clock(mut self, signal: &str) -> Self {
+        self.form.clock = Some(signal.to_owned());
+        self
+    }
+
     /// Makes a replay act only as the host with this address, as `--as` does.
     pub fn stand_in_for(mut self, address: IpAddr) -> Self {
         self.only = Some(address.to_canonical());
@@ -158,25 +175,30 @@ impl<'a> Capture<'a> {
 
     /// Names every mistake in the capture, with its cause.
     pub fn check(self) -> Result<Report, Error> {
-        let options = self.options()?;
-        let mut opened = self.source.open(self.name, false)?;
-        let (analysis, input) = opened.analyse(options)?;
-        Ok(Report::new(analysis.report, input, self.policy))
+        self.judge(false)
     }
 
     /// Checks the capture, and also gives its requests to the engine and compares the answers.
     pub fn replay(self) -> Result<Report, Error> {
+        self.judge(true)
+    }
+
+    fn judge(self, replays: bool) -> Result<Report, Error> {
         let options = self.options()?;
-        let mut opened = self.source.open(self.name, true)?;
-        let (mut analysis, mut input) = opened.analyse(options)?;
-        let replayed = replay::replay(&analysis, &mut opened.reader()?, self.only, &mut ());
-        let replayed = replayed.map_err(|error| match error {
-            replay::Error::Input(error) => opened.unreadable(error),
-            other => Error::Usage(other.to_string()),
-        })?;
-        replayed.add_to(&mut analysis);
-        input.replay = Some(replayed.counts);
-        Ok(Report::new(analysis.report, input, self.policy))
+        let mut opened = self.source.open(self.name, self.form, replays)?;
+        let (mut links, mut input) = opened.analyse(&options)?;
+        if replays {
+            let replays = links.replay(|| opened.reader(), self.only, &mut ())?;
+            let replays = replays.map_err(|error| match error {
+                replay::Error::Input(error) => opened.unreadable(error),
+                other => Error::Usage(other.to_string()),
+            })?;
+            input.replay = Some(links::total(&replays));
+        }
+        let report = links
+            .report(&mut input)
+            .map_err(|error| opened.unreadable(error))?;
+        Ok(Report::new(report, input, self.policy))
     }
 
     fn options(&self) -> Result<Options, Error> {

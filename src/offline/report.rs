@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::IpAddr;
+use std::time::Duration;
 
 use crate::capture::FileSpan;
 use crate::report::findings::{Input, Policy, Verdict, json, terminal};
@@ -36,6 +37,10 @@ pub struct Finding {
     pub first_frame: u64,
     /// In a capture of several files, the name of that frame's file and its number there.
     pub first_in_file: Option<(String, u64)>,
+    /// In a waveform, or a table of several buses, the data signal that carried that frame.
+    pub first_signal: Option<String>,
+    /// In a waveform, the simulation time at which that frame begins.
+    pub first_time: Option<Duration>,
     /// What happened, as one sentence. The wording may change.
     pub message: String,
     /// What to change. The wording may change.
@@ -97,6 +102,7 @@ pub struct Report {
 
 impl Report {
     pub(super) fn new(report: diagnose::Report, input: Input, policy: Policy) -> Report {
+        let origin = |finding: &diagnose::Finding| input.origins.get(&finding.first.frame);
         let view = |finding: &diagnose::Finding| Finding {
             severity: match finding.severity {
                 rules::Severity::Note => Severity::Note,
@@ -109,6 +115,8 @@ impl Report {
             first_frame: finding.first.frame,
             first_in_file: FileSpan::locate(&input.files, finding.first.frame)
                 .map(|(name, frame)| (name.to_owned(), frame)),
+            first_signal: origin(finding).map(|origin| origin.signal.clone()),
+            first_time: origin(finding).and_then(|origin| Some(origin.time?.duration())),
             message: finding.message(),
             fix: finding.fix(),
             source: finding.subject.path.source,

@@ -4,6 +4,7 @@ mod files;
 mod limits;
 mod replay;
 mod responders;
+mod waveforms;
 
 use std::fs;
 use std::io::Write;

@@ -5,7 +5,7 @@ use std::process::Command;
 
 /// The name in `#[needs(..)]`, what it means, and a shell command that succeeds if it is there.
 #[rustfmt::skip]
-pub const NEEDS: [(&str, &str, &str); 8] = [
+pub const NEEDS: [(&str, &str, &str); 10] = [
     ("shared", "the public captures in ../shared", "test -d ../shared/captures/hardware"),
     ("namespaces", "a network namespace with a veth pair", "$UNSHARE ip link add near type veth peer name far"),
     ("tap", "access to /dev/net/tun", "$UNSHARE ip tuntap add near mode tap"),
@@ -13,6 +13,8 @@ pub const NEEDS: [(&str, &str, &str); 8] = [
     ("tshark", "tshark and editcap", "command -v tshark && command -v editcap"),
     ("compressors", "gzip, zstd, xz and lz4", "for p in gzip zstd xz lz4; do command -v $p || exit; done"),
     ("dump_programs", "xxd, hexdump and od", "for p in xxd hexdump od; do command -v $p || exit; done"),
+    ("verilog", "Icarus Verilog and Verilator", "command -v iverilog && command -v verilator"),
+    ("ghdl", "GHDL", "command -v ghdl"),
     ("verbs_headers", "cc, libibverbs-dev and librdmacm-dev", "cc -fsyntax-only -include rdma/rdma_cma.h -x c /dev/null"),
 ];
 

@@ -32,9 +32,12 @@ impl<'a> Document<'a> {
     pub fn new(report: &'a Report, input: &'a Input, policy: &Policy) -> Document<'a> {
         let finding = |finding: &'a Finding| {
             let place = FileSpan::locate(&input.files, finding.first.frame);
+            let origin = input.origins.get(&finding.first.frame);
             JsonFinding {
                 first_file: place.map(|(name, _)| name),
                 first_frame_in_file: place.map(|(_, frame)| frame),
+                first_signal: origin.map(|origin| &*origin.signal),
+                first_time_ns: origin.and_then(|origin| Some(origin.time?.nanoseconds())),
                 ..JsonFinding::new(finding, policy)
             }
         };
@@ -72,6 +75,10 @@ pub struct JsonFinding<'a> {
     first_file: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     first_frame_in_file: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    first_signal: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    first_time_ns: Option<f64>,
     message: String,
     fix: String,
     /// The causes' particulars, then the remarks.
@@ -126,6 +133,8 @@ impl<'a> JsonFinding<'a> {
             first_line: finding.first.line,
             first_file: None,
             first_frame_in_file: None,
+            first_signal: None,
+            first_time_ns: None,
             message: finding.message(),
             fix: finding.fix(),
             details: details

@@ -109,9 +109,17 @@ pub fn opening(report: &Report, input: &Input) -> Vec<String> {
         let more = counted((input.files.len() - MAX_FILES) as u64, "more file");
         files.push(format!("and {more}; --json lists them"));
     }
+    let links = input.links.iter().filter(|_| input.has_several_buses());
+    let links = Vec::from_iter(links.map(|link| {
+        let (name, first) = (link.name(), link.first_frame);
+        let last = first + link.packets.frames - 1;
+        let roce = counted(link.packets.roce, "RoCE packet");
+        format!("frames {first} to {last}, with {roce}, are on {name}")
+    }));
     let parts = [
         ("input: ", &files),
         ("guessed: ", &input.guesses),
+        ("input: ", &links),
         ("input: ", &input.notes),
         ("learned ", &report.learned),
     ];
@@ -308,16 +316,25 @@ pub fn summary(report: &Report, policy: &Policy) -> String {
 /// The end of the last line, so that "no errors" never stands alone when something was left out.
 fn not_checked(report: &Report) -> String {
     let shortfalls = || report.findings.iter().filter(|f| is_shortfall(f));
+    let with =
+        |cause: Cause| shortfalls().filter(move |f| f.causes.iter().any(|it| it.cause == cause));
+    let has_lines = with(Cause::CaptureUnusedLines).any(|f| f.first.line.is_some());
     let count = |cause: Cause, noun: &str| {
-        let found = shortfalls().filter(|f| f.causes.iter().any(|reason| reason.cause == cause));
-        let count = found.map(|f| f.count).reduce(u64::saturating_add)?;
+        let count = with(cause).map(|f| f.count).reduce(u64::saturating_add)?;
         Some(counted(count, noun))
     };
     let has = |rule: Rule| shortfalls().any(|f| f.rule == rule);
     let frames = report.packets.unchecked;
     let parts = [
         (frames > 0).then(|| format!("{frames} of {}", counted(report.packets.frames, "frame"))),
-        count(Cause::CaptureUnusedLines, "unused line"),
+        count(
+            Cause::CaptureUnusedLines,
+            if has_lines {
+                "unused line"
+            } else {
+                "unused beat"
+            },
+        ),
         count(Cause::CaptureDrops, "dropped packet"),
         count(Cause::CaptureCutFile, "cut or damaged file"),
         has(Rule::CheckLimit).then(|| "what lies past a limit of softroce".to_owned()),

@@ -11,8 +11,7 @@ pub use timeline::Timeline;
 
 use super::findings::terminal::{self, escaped};
 use super::findings::{Input, Policy, Verdict};
-use crate::diagnose::{Excerpt, Finding, counted};
-use crate::inspection::Analysis;
+use crate::diagnose::{Excerpt, Finding, Report, counted};
 use timeline::Track;
 
 const BYTES_PER_LINE: usize = 16;
@@ -21,12 +20,13 @@ const HEADER_LINES: usize = 7;
 
 pub fn write(
     out: &mut dyn Write,
-    analysis: &Analysis,
+    report: &Report,
     input: &Input,
     policy: &Policy,
-    timeline: &Timeline<'_>,
+    timelines: &[Timeline<'_>],
 ) -> io::Result<()> {
-    let (report, name) = (&analysis.report, escaped(&input.name));
+    let name = escaped(&input.name);
+    let left_out = timelines.iter().map(|timeline| timeline.left_out).sum();
     let passes = policy.verdict(report) == Verdict::Passed;
     let page = html! {
         (DOCTYPE)
@@ -48,9 +48,9 @@ pub fn write(
                 @for finding in &report.findings { (card(finding, policy)) }
                 @if !report.unchecked.is_empty() { h2 { "Not checked" } }
                 (sentences(&report.unchecked))
-                @for track in timeline.tracks() { (connection(track)) }
-                @if timeline.left_out > 0 {
-                    p.quiet { (counted(timeline.left_out, "packet")) " of further connections are not drawn." }
+                @for track in timelines.iter().flat_map(Timeline::tracks) { (connection(track)) }
+                @if left_out > 0 {
+                    p.quiet { (counted(left_out, "packet")) " of further connections are not drawn." }
                 }
             }
         }

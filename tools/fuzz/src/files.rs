@@ -13,6 +13,8 @@ const NO_GUESSING: Options = Options {
     start: Some(Start::Ip),
     lane_order: Some(LaneOrder::FirstByteLeft),
     bus_bytes: None,
+    buses: Vec::new(),
+    clock: None,
 };
 
 /// Gives each record of a file to `visit`, up to the first error.
@@ -56,6 +58,7 @@ pub fn text(data: &[u8]) -> usize {
         start: Some([Start::Ethernet, Start::Ip, Start::Grh, Start::Bth][bits(2, 2)]),
         lane_order: Some([LaneOrder::FirstByteLeft, LaneOrder::FirstByteRight][bits(4, 1)]),
         bus_bytes: Some(1 << bits(5, 3)),
+        ..Options::default()
     };
     parse(data, &options)
 }

@@ -39,12 +39,15 @@ def check(
     allow: Several = (),
     expect: Several = (),
     deny_warnings: bool = False,
+    bus: Several = (),
+    clock: str | None = None,
 ) -> Report:
     """`softroce check`, on a file, its bytes, or a list of the files of a rotated capture.
 
+    The file may be a waveform, whose buses `bus` and `clock` choose as `--bus` and `--clock` do.
     It raises ValueError if they cannot be read.
     """
-    return _judge(capture, False, [qp, mr, allow, expect], deny_warnings)
+    return _judge(capture, False, [qp, mr, allow, expect, bus, clock or ()], deny_warnings)
 
 
 def replay(
@@ -55,9 +58,11 @@ def replay(
     allow: Several = (),
     expect: Several = (),
     deny_warnings: bool = False,
+    bus: Several = (),
+    clock: str | None = None,
 ) -> Report:
     """`softroce replay`, likewise."""
-    return _judge(capture, True, [qp, mr, allow, expect], deny_warnings)
+    return _judge(capture, True, [qp, mr, allow, expect, bus, clock or ()], deny_warnings)
 
 
 def _judge(capture: Capture, replays: bool, options: list[Several], deny_warnings: bool) -> Report:

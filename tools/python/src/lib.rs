@@ -35,12 +35,12 @@ mod _native {
         Files(Vec<PathBuf>),
     }
 
-    /// `options` are the specs of `qp` and `mr` and the identifiers of `allow` and `expect`.
+    /// `options` are the values of `qp`, `mr`, `allow`, `expect`, `bus` and `clock`.
     #[pyfunction]
     fn judge(
         source: Source<'_>,
         replays: bool,
-        options: [Vec<String>; 4],
+        options: [Vec<String>; 6],
         denies_warnings: bool,
     ) -> PyResult<(u8, String, String)> {
         let mut capture = match &source {
@@ -51,7 +51,14 @@ mod _native {
         if denies_warnings {
             capture = capture.deny_warnings();
         }
-        let setters = [Capture::qp, Capture::mr, Capture::allow, Capture::expect];
+        let setters = [
+            Capture::qp,
+            Capture::mr,
+            Capture::allow,
+            Capture::expect,
+            Capture::bus,
+            Capture::clock,
+        ];
         for (set, values) in setters.into_iter().zip(&options) {
             capture = values
                 .iter()

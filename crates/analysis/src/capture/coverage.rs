@@ -9,7 +9,7 @@ pub enum Shortfall {
     CutFile,
     /// Counts the packets that the capturing side says it lost.
     Drops,
-    /// Counts lines.
+    /// Counts lines, or the beats of a waveform.
     UnusedLines,
     /// Counts frames with a link type or a tunnel that is not read.
     Unreadable,
@@ -72,6 +72,17 @@ impl LineLedger {
         true
     }
 
+    /// For lines whose numbers are no longer known.
+    pub fn add_unused(&mut self, count: u64) {
+        self.unused += count;
+    }
+
+    /// The newest of the unused lines, and how many others there are.
+    pub fn unused(&self) -> (impl Iterator<Item = u64>, u64) {
+        let known = || self.recent.iter().cloned().flatten();
+        (known(), self.unused - known().count() as u64)
+    }
+
     pub fn begin_file(&mut self) {
         self.recent.clear();
     }
@@ -80,9 +91,9 @@ impl LineLedger {
     pub fn counts(&self) -> Option<LineCounts> {
         (self.total > 0).then(|| LineCounts {
             total: self.total,
-            used: self.with_data - self.unused,
+            used: self.with_data.saturating_sub(self.unused),
             other: self.total - self.with_data,
-            unused: self.unused,
+            unused: self.unused.min(self.with_data),
         })
     }
 }

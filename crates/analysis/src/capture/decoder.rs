@@ -1,14 +1,19 @@
 //! Recognises one file by its content, and streams its packets.
 
 use std::io::Read;
+use std::sync::Arc;
 
+use super::bus::{Buses, Playback};
 use super::compression::Compression;
 use super::pcap::Pcap;
 use super::pcapng::{self, Pcapng};
 use super::remarks::Remarks;
 use super::source::Source;
-use super::text::Text;
-use super::{Error, Options, Place, Record};
+use super::text::{self, Opened, Text};
+use super::{Error, Options, Place, Record, Rereadable, waveform};
+
+/// So many bytes tell the format.
+pub const HEAD_LEN: usize = 512;
 
 /// Formats that are not read: their first bytes, their name and the way out.
 const FOREIGN: [(&[u8], &str, &str); 10] = [
@@ -46,6 +51,7 @@ enum Format {
     Pcap(Pcap),
     Pcapng(Pcapng),
     Text(Box<Text>),
+    Buses(Playback),
 }
 
 /// Turns an input of any known format into records.
@@ -75,6 +81,21 @@ impl<'r> Decoder<'r> {
         })
     }
 
+    pub fn of_buses(playback: Playback) -> Self {
+        Self {
+            source: Source::new(std::io::empty()),
+            format: Format::Buses(playback),
+            block: None,
+        }
+    }
+
+    pub fn buses(&self) -> Option<&Arc<Buses>> {
+        match &self.format {
+            Format::Buses(playback) => Some(&playback.buses),
+            _ => None,
+        }
+    }
+
     /// Says whether there is another record. Damage behind a first frame only ends the file, unless
     /// that is compressed: then the frames before it may be wrong too.
     #[inline]
@@ -90,6 +111,7 @@ impl<'r> Decoder<'r> {
                 }),
             },
             Format::Text(text) => Ok(text.advance(source, remarks)?),
+            Format::Buses(playback) => Ok(playback.advance(remarks)?),
         };
         let end = Place::Byte(source.position());
         match (found, source.compression) {
@@ -121,6 +143,7 @@ impl<'r> Decoder<'r> {
             Format::Pcap(file) => file.take(&mut self.source),
             Format::Pcapng(file) => file.take(self.block?, &mut self.source, remarks),
             Format::Text(text) => text.take(),
+            Format::Buses(playback) => playback.take(),
         })
     }
 }
@@ -136,7 +159,7 @@ fn recognise(
     if let Some(file) = Pcapng::open(source, remarks)? {
         return Ok(Format::Pcapng(file));
     }
-    let head = source.peek(512)?;
+    let head = source.peek(HEAD_LEN)?;
     if let Some((name, way_out)) = foreign_format(head) {
         return Err(Error::new(format!(
             "the input is {name}, which is not read; {way_out}"
@@ -159,9 +182,26 @@ fn recognise(
             },
         ));
     }
-    Ok(Format::Text(Box::new(Text::open(
-        source, options, remarks,
-    )?)))
+    let buses = if let Some(kind) = waveform::Kind::of(head) {
+        if kind == waveform::Kind::Vcd {
+            source.decode(text::as_utf8);
+        }
+        let copy = Rereadable::of_stream(&mut *source)?;
+        waveform::read(&copy, kind, |file| file, options, remarks)?
+    } else {
+        match text::open(source, options, remarks)? {
+            Opened::Stream(text) => return Ok(Format::Text(text)),
+            Opened::Buses(buses) => buses,
+        }
+    };
+    if let Some(compression) = source.compression.filter(|_| source.cut_short) {
+        let end = Place::Byte(source.position());
+        remarks.cut_file(
+            end,
+            format_args!("the {} data is cut short", compression.name()),
+        );
+    }
+    Ok(Format::Buses(Playback::new(Arc::new(buses), None)))
 }
 
 fn foreign_format(head: &[u8]) -> Option<(&'static str, &'static str)> {

@@ -2,12 +2,15 @@
 
 use std::fmt;
 
+use super::SimTime;
+
 /// A position in the input. Byte offsets count decompressed bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Place {
     Byte(u64),
     Frame { number: u64, byte: u64 },
     Line(u64),
+    Time(SimTime),
 }
 
 impl Place {
@@ -25,6 +28,7 @@ impl fmt::Display for Place {
             Self::Byte(byte) => write!(f, "byte {byte}"),
             Self::Frame { number, byte } => write!(f, "frame {number} (byte {byte})"),
             Self::Line(line) => write!(f, "line {line}"),
+            Self::Time(time) => write!(f, "{time}"),
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Capture files and text dumps, in and out.
+//! Capture files, text dumps and waveforms, in and out.
 //!
 //! [`Reader`] recognises its input by content and streams [`Record`]s; [`Writer`] and
 //! [`PcapWriter`] store them.
@@ -7,6 +7,7 @@
 //! off, name the byte of a fault, and number frames as Wireshark does. `pcap-file` yields only
 //! whole records.
 
+mod bus;
 mod compression;
 mod coverage;
 mod decoder;
@@ -15,6 +16,7 @@ mod file;
 mod hidden;
 mod link_layer;
 mod options;
+mod packets;
 mod pcap;
 mod pcapng;
 mod reader;
@@ -23,20 +25,25 @@ mod remarks;
 mod rotation;
 mod source;
 mod text;
+mod time;
 mod tunnel;
+mod waveform;
 mod writer;
 
 #[cfg(test)]
 mod tests;
 
+pub use bus::{BusChoice, Buses, Origin};
 pub use coverage::{Extent, LineCounts, Shortfall};
 pub use error::{Error, Place};
 pub use file::{Rereadable, open_file};
 pub use options::{Format, LaneOrder, Options};
+pub use packets::are_lanes_reversed;
 pub use reader::Reader;
 pub use record::{Direction, Record};
 pub use rotation::{FileSpan, Rotation};
-pub use text::{are_lanes_reversed, decode_text};
+pub use text::decode_text;
+pub use time::SimTime;
 pub use tunnel::unwrap as unwrap_tunnels;
 pub use writer::{PcapWriter, Writer};
 

@@ -1,15 +1,20 @@
 //! What the user can say in place of the reader's guesses.
 
+use super::BusChoice;
 use crate::wire::Start;
 
 /// Each field that is `None` is guessed. Capture files describe themselves and take none.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct Options {
     pub format: Option<Format>,
     pub start: Option<Start>,
     pub lane_order: Option<LaneOrder>,
     /// The width of the data bus in bytes.
     pub bus_bytes: Option<usize>,
+    /// Empty for every bus that is found.
+    pub buses: Vec<BusChoice>,
+    /// The name of the signal that clocks the buses.
+    pub clock: Option<String>,
 }
 
 /// The kinds of text dump.

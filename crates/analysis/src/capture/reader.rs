@@ -2,16 +2,23 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::io::Read;
+use std::fs::File;
+use std::io::{Read, Seek};
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 use std::time::Duration;
 
-use super::decoder::Decoder;
+use super::bus::Playback;
+use super::decoder::{Decoder, HEAD_LEN};
 use super::remarks::Remarks;
 use super::rotation::Queue;
-use super::{Error, Extent, FileSpan, LineCounts, Options, Place, Record, Shortfall, text, tunnel};
+use super::{
+    Buses, Error, Extent, FileSpan, LineCounts, Options, Place, Record, Rereadable, Shortfall,
+    packets, tunnel, waveform,
+};
 use crate::wire::ROCE_PORT;
 
-/// Streams the packets of a capture or a text dump, in constant memory.
+/// Streams the packets of a capture, a text dump or a waveform, in constant memory.
 pub struct Reader<'r> {
     /// `None` between files, and at the end.
     decoder: Option<Decoder<'r>>,
@@ -24,11 +31,55 @@ pub struct Reader<'r> {
 }
 
 impl<'r> Reader<'r> {
-    /// Reads enough of `input` to know what it is. The reader does its own buffering.
+    /// Reads enough of `input` to know what it is, which is all of a waveform or a table. The
+    /// reader does its own buffering.
     pub fn open(input: impl Read + 'r, options: &Options) -> Result<Self, Error> {
         let mut reader = Self::new(None);
         reader.decoder = Some(Decoder::open(input, options, &mut reader.remarks)?);
         Ok(reader)
+    }
+
+    /// Like [`Self::open`], but a waveform needs no copy. The file is read through `watch`.
+    pub fn open_file<R: Read + Seek + Send + Sync + 'static>(
+        file: File,
+        options: &Options,
+        watch: impl Fn(File) -> R,
+    ) -> Result<Self, Error> {
+        let mut head = [0; HEAD_LEN];
+        let head = file
+            .read_at(&mut head, 0)
+            .map_or(&[][..], |len| &head[..len]);
+        let Some(kind) = waveform::Kind::of_plain(head) else {
+            return Self::open(watch(file), options);
+        };
+        let mut reader = Self::new(None);
+        let file = Rereadable::of_file(file)?;
+        let buses = waveform::read(&file, kind, watch, options, &mut reader.remarks)?;
+        reader.decoder = Some(Decoder::of_buses(Playback::new(Arc::new(buses), None)));
+        Ok(reader)
+    }
+
+    /// The buses of a waveform or a table, until the reader has come to its end. It gives the
+    /// packets of one link after those of the other, unless it is told [`Self::read_link`].
+    pub fn buses(&self) -> Option<Arc<Buses>> {
+        self.decoder.as_ref()?.buses().cloned()
+    }
+
+    /// Goes to the first packet of a link, and ends with its last. The shortfalls so far count for
+    /// the first link only.
+    pub fn read_link(&mut self, buses: &Arc<Buses>, link: usize) {
+        if link > 0 {
+            self.remarks.shortfalls.clear();
+        }
+        self.remarks.frame = buses.first_frame(link) - 1;
+        self.decoder = Some(Decoder::of_buses(Playback::new(buses.clone(), Some(link))));
+    }
+
+    /// Reads a link again.
+    pub fn of_link(buses: &Arc<Buses>, link: usize) -> Self {
+        let mut reader = Self::new(None);
+        reader.read_link(buses, link);
+        reader
     }
 
     pub(super) fn new(queue: Option<Queue>) -> Self {
@@ -86,7 +137,8 @@ impl<'r> Reader<'r> {
         if unwrapped == Ok(true) {
             remarks.joined(record.line);
         }
-        let is_misread = record.line.is_some() && text::is_misread(record.bytes, record.start);
+        let is_misread = (record.line.is_some() || record.is_from_bus)
+            && packets::is_misread(record.bytes, record.start);
         let misread = "has no header where the rest of the dump does; a byte is missing, or its order or start differs";
         if let Some(why) = unwrapped.err().or(is_misread.then_some(misread)) {
             record.unreadable = true;

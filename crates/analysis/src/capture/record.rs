@@ -31,6 +31,10 @@ pub struct Record<'a> {
     pub made_up_macs: bool,
     /// It may hold RoCE, in a tunnel that cannot be opened.
     pub unreadable: bool,
+    /// It begins at the BTH and had no ICRC. Four zeros in `bytes` stand for one.
+    pub has_no_icrc: bool,
+    /// It was decoded from the signals of a bus, so no sniffer can have cut it.
+    pub is_from_bus: bool,
     /// The pcapng interface, or the kernel's interface index in a cooked v2 capture.
     pub interface: u32,
     pub direction: Option<Direction>,
@@ -52,6 +56,8 @@ impl<'a> Record<'a> {
             offset: 0,
             made_up_macs: false,
             unreadable: false,
+            has_no_icrc: false,
+            is_from_bus: false,
             interface: 0,
             direction: None,
             comment: None,

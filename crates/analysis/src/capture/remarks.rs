@@ -5,6 +5,7 @@ use std::fmt::Display;
 use std::time::Duration;
 
 use super::coverage::LineLedger;
+use super::time::Timescale;
 use super::{Extent, Place, Shortfall};
 
 const MAX_NOTES: usize = 20;
@@ -22,6 +23,8 @@ pub struct Remarks {
     pub frame: u64,
     /// The latest time at which the file says that the capture was running.
     pub listened_until: Option<Duration>,
+    /// Set for a waveform, whose rows have times in place of line numbers.
+    pub timescale: Option<Timescale>,
     /// Begins each note, where there are several files.
     file: String,
     file_is_cut: bool,
@@ -79,13 +82,49 @@ impl Remarks {
 
     pub fn unused_line(&mut self, line: u64) {
         if self.lines.mark_unused(line) {
-            self.count(Shortfall::UnusedLines, 1, 0, Some(line));
+            self.count_unused(line, 1);
         }
     }
 
+    /// For rows of which only the first is still known.
+    pub fn unused_lines(&mut self, first: u64, count: u64) {
+        if count > 0 {
+            self.lines.add_unused(count);
+            self.count_unused(first, count);
+        }
+    }
+
+    fn count_unused(&mut self, line: u64, count: u64) {
+        let line = self.timescale.is_none().then_some(line);
+        self.count(Shortfall::UnusedLines, count, 0, line);
+    }
+
+    /// Where a row is.
+    pub fn place(&self, line: u64) -> Place {
+        (self.timescale).map_or(Place::Line(line), |unit| Place::Time(unit.time(line)))
+    }
+
+    /// Takes the notes and the unused rows of one bus. `prefix` begins each note.
+    pub fn absorb(&mut self, bus: &Remarks, prefix: &str) {
+        for note in &bus.notes {
+            self.add_note(format_args!("{prefix}{note}"));
+        }
+        self.notes_left_out += bus.notes_left_out;
+        let (known, others) = bus.lines.unused();
+        let unused = bus.shortfalls.get(&Shortfall::UnusedLines);
+        self.unused_lines(unused.and_then(|it| it.first_line).unwrap_or(0), others);
+        known.for_each(|line| self.unused_line(line));
+    }
+
     pub fn note(&mut self, place: impl Display, text: impl Display) {
+        self.add_note(format_args!("{place}: {text}"));
+    }
+
+    fn add_note(&mut self, text: impl Display) {
         if self.notes.len() < MAX_NOTES {
-            self.notes.push(format!("{}{place}: {text}", self.file));
+            let note = format!("{}{text}", self.file);
+            self.notes
+                .extend((!self.notes.contains(&note)).then_some(note));
         } else {
             self.notes_left_out += 1;
         }

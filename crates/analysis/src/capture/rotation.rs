@@ -45,7 +45,15 @@ impl Part {
         if file.metadata().is_ok_and(|metadata| metadata.len() == 0) {
             return Ok(None);
         }
-        let mut reader = Reader::open(file, options)?;
+        let mut reader = Reader::open_file(file, options, |file| file)?;
+        if reader
+            .buses()
+            .is_some_and(|buses| buses.is_waveform() || buses.links() > 1)
+        {
+            return Err(Error::new(
+                "a waveform, or a table of several links, cannot be one of several files; check it alone",
+            ));
+        }
         Ok(reader.next_record()?.map(|record| record.time))
     }
 }
@@ -87,7 +95,7 @@ impl Rotation {
         let parts = parts.into_iter().map(|(_, part)| part).collect();
         Ok(Rotation {
             parts,
-            options: *options,
+            options: options.clone(),
             len,
         })
     }
@@ -107,7 +115,7 @@ impl Rotation {
         let watch = Box::new(move |file| Box::new(watch(file)) as _);
         Reader::new(Some(Queue {
             parts: self.parts.clone().into_iter(),
-            options: self.options,
+            options: self.options.clone(),
             watch,
         }))
     }

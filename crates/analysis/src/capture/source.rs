@@ -107,6 +107,14 @@ impl<'r> Source<'r> {
     }
 }
 
+impl Read for Source<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let len = self.peek(buffer.len().min(CHUNK))?.len();
+        buffer[..len].copy_from_slice(self.take(len));
+        Ok(len)
+    }
+}
+
 /// The byte order of a capture file. Bytes past the end read as zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Endian {

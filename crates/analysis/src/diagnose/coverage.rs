@@ -38,6 +38,7 @@ impl Coverage {
         match icrc {
             Icrc::Good | Icrc::Bad { .. } => Coverage::Judged,
             _ if is_cut && !has_bth => Coverage::Unchecked(Lack::CutInHeaders),
+            _ if observation.has_no_icrc && !is_cut => Coverage::Judged,
             _ if observation.start == Start::Bth => Coverage::Unchecked(Lack::NoIpHeader),
             _ if is_cut => Coverage::Unchecked(Lack::Cut),
             // A fragment, or a wrong length: it has an error of its own.

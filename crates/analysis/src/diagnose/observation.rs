@@ -100,6 +100,10 @@ pub struct Observation<'a> {
     pub outbound: bool,
     /// The reader made its Ethernet header from another, such as Linux's cooked one.
     pub made_up_macs: bool,
+    /// It begins at the BTH and never had an ICRC. Its last four bytes only stand for one.
+    pub has_no_icrc: bool,
+    /// It was decoded from the signals of a bus, so no sniffer can have cut it.
+    pub is_from_bus: bool,
 }
 
 impl<'a> Observation<'a> {
@@ -119,6 +123,8 @@ impl<'a> Observation<'a> {
             own_mac: None,
             outbound: false,
             made_up_macs: false,
+            has_no_icrc: false,
+            is_from_bus: false,
         }
     }
 

@@ -159,6 +159,15 @@ impl Finding {
         }
     }
 
+    /// The frames that it names.
+    pub fn frames(&self) -> Vec<u64> {
+        let mut frames = vec![self.first.frame];
+        frames.extend(self.refused.map(|refused| refused.place.frame));
+        frames.extend(self.follow_ons.iter().map(|it| it.first.frame));
+        frames.dedup();
+        frames
+    }
+
     /// Its rule, its causes, and the rules that are folded under it.
     pub fn ids(&self) -> impl Iterator<Item = &'static str> + '_ {
         let causes = self.causes.iter().map(|reason| reason.cause.id());

@@ -42,7 +42,9 @@ impl Slicing {
             }
             return None;
         }
-        let is_first_hand = observation.own_mac.is_some() || observation.place.line.is_some();
+        let is_first_hand = observation.own_mac.is_some()
+            || observation.place.line.is_some()
+            || observation.is_from_bus;
         let may_be_cut = !is_first_hand
             && observation.len() + observation.offset >= SHORTEST
             && roce.offset + roce.len > observation.len()

@@ -82,6 +82,8 @@ impl Inspection {
             wire_len: record.original_len,
             offset: record.offset,
             made_up_macs: record.made_up_macs,
+            has_no_icrc: record.has_no_icrc,
+            is_from_bus: record.is_from_bus,
             icrc: icrc.result,
             icrc_value: icrc.on_wire,
             outbound: record.direction == Some(Direction::Outbound),

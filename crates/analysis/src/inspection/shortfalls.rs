@@ -38,7 +38,11 @@ fn finding(kind: Shortfall, extent: &Extent) -> Finding {
         Shortfall::Drops => (Cause::CaptureDrops, "packet", "never reached the capture"),
         Shortfall::UnusedLines => (
             Cause::CaptureUnusedLines,
-            "line",
+            if extent.first_line.is_some() {
+                "line"
+            } else {
+                "beat"
+            },
             "looked like data and could not be used",
         ),
         Shortfall::Unreadable => (
@@ -76,10 +80,7 @@ fn finding(kind: Shortfall, extent: &Extent) -> Finding {
 
 /// Frames are numbered through all files, so this says where to find those that a finding names.
 pub fn name_files(finding: &mut Finding, files: &[FileSpan]) {
-    let mut frames = vec![finding.first.frame];
-    frames.extend(finding.refused.map(|refused| refused.place.frame));
-    frames.extend(finding.follow_ons.iter().map(|it| it.first.frame));
-    frames.dedup();
+    let frames = finding.frames();
     finding
         .remarks
         .extend(frames.into_iter().filter_map(|frame| {

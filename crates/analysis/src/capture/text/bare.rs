@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
-use super::syntax::{Event, Row, commonest};
+use super::syntax::{commonest, other_line};
 use super::tokens::{Run, Token, is_ruler, timestamp, tokens};
+use crate::capture::packets::{Event, Row};
 
 /// A run this long is data whatever words stand beside it.
 const SURE_LEN: usize = 14;
@@ -75,7 +76,7 @@ impl BareHex {
         )
         .or(self.time);
         if !self.is_data(&run, &tokens) {
-            events.push(Event::other_line(line, &tokens));
+            events.push(other_line(line, &tokens));
         } else if run.is_broken(&tokens) || self.lost_a_word(&run, &tokens) {
             events.push(Event::unused(
                 line,

@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use super::signals::MAX_LANES;
-use super::syntax::{Keep, commonest};
-use super::table::{Bus, Cells, Field, KeepField, KeepKind, Table, level, numbers};
+use super::syntax::commonest;
+use super::table::{Cells, Sample, Table, level, numbers};
 use super::tokens::{is_unknown, split_radix};
+use crate::capture::bus::{Bus, Field, KeepField, KeepKind, MAX_LANES, Protocol, Segment};
+use crate::capture::packets::Keep;
 
 /// Valid, ready, last and one more; every further flag doubles the readings to try.
 const MAX_FLAGS: usize = 4;
@@ -52,6 +53,34 @@ pub fn data_field(column: usize, rows: &Rows<'_>, radix: Option<u32>) -> Field {
     }
 }
 
+fn read_keep(field: KeepField, cell: &str, lanes: usize) -> Option<Keep> {
+    let sample = Sample {
+        cells: &[cell],
+        is_labelled: false,
+    };
+    KeepField { column: 0, ..field }.read(&sample, lanes)
+}
+
+/// XGMII's control column: its set bits mark the lanes that hold a control character.
+fn control_field(data: &[Field], column: usize, rows: &Rows<'_>) -> Option<KeepField> {
+    let &[data] = data else { return None };
+    let field = KeepField {
+        column,
+        radix: 16,
+        kind: KeepKind::Control,
+    };
+    let fits = |cells: &Vec<&str>| {
+        field.marks_characters(
+            data,
+            &Sample {
+                cells,
+                is_labelled: false,
+            },
+        )
+    };
+    (data.len.is_multiple_of(4) && nearly_all(rows.iter().filter_map(fits))).then_some(field)
+}
+
 /// How a column says which of `lanes` bytes are valid, if it does.
 pub fn keep_field(column: usize, rows: &Rows<'_>, lanes: usize) -> Option<KeepField> {
     use KeepKind::{Count, Mask};
@@ -66,7 +95,7 @@ pub fn keep_field(column: usize, rows: &Rows<'_>, lanes: usize) -> Option<KeepFi
         })
         .find(|field| {
             let kept = || {
-                known().map(|cell| match field.read(cell, lanes)? {
+                known().map(|cell| match read_keep(*field, cell, lanes)? {
                     Keep::Count(count) => Some(count),
                     Keep::Mask(bits) => {
                         let is_solid =
@@ -108,34 +137,46 @@ pub fn candidates(lines: &[&str], lanes: Option<usize>) -> Vec<Table> {
     let controls = controls(&flags, &rows);
     let mut tables = Vec::new();
     for span in data_spans(&fields) {
-        let mut bus = Bus {
+        let mut segment = Segment {
             data: fields[span.clone()].to_vec(),
-            ..Bus::default()
+            ..Segment::default()
         };
-        if let ([field], Some(lanes)) = (&mut bus.data[..], lanes) {
+        if let ([field], Some(lanes)) = (&mut segment.data[..], lanes) {
             field.len = lanes;
         }
-        if !(1..=MAX_LANES).contains(&bus.lanes())
-            || lanes.is_some_and(|lanes| lanes != bus.lanes())
-        {
+        let width = segment.lanes();
+        if !(1..=MAX_LANES).contains(&width) || lanes.is_some_and(|lanes| lanes != width) {
             continue;
         }
-        let mut others = fields[span.end..]
-            .iter()
-            .chain(fields[..span.start].iter().rev());
-        bus.keep = others.find_map(|field| keep_field(field.column, &rows, bus.lanes()));
-        for (last, gates) in &controls {
-            let mut bus = Bus {
-                last: *last,
-                gates: gates.clone(),
-                ..bus.clone()
-            };
-            bus.description = describe(&bus, count);
+        let mut add = |protocol, segment: Segment| {
+            let description = describe(&segment, count);
             tables.push(Table {
                 cells: Cells::Numbers { count },
-                buses: vec![bus],
+                buses: vec![Bus::unnamed(protocol, segment, description)],
                 window: None,
+                clock: None,
             });
+        };
+        let others = fields[span.end..]
+            .iter()
+            .chain(fields[..span.start].iter().rev());
+        let mut others = others.map(|field| field.column);
+        let mut small = others.clone().chain(flags.iter().copied());
+        segment.keep = small.find_map(|column| control_field(&segment.data, column, &rows));
+        if segment.keep.is_some() {
+            add(Protocol::Xgmii, segment);
+            continue;
+        }
+        segment.keep = others.find_map(|column| keep_field(column, &rows, width));
+        for (last, gates) in controls.iter().cloned() {
+            add(
+                Protocol::Stream,
+                Segment {
+                    last,
+                    gates,
+                    ..segment.clone()
+                },
+            );
         }
     }
     tables
@@ -190,8 +231,13 @@ fn controls(flags: &[usize], rows: &Rows<'_>) -> Vec<(Option<usize>, Vec<usize>)
             .collect();
         for subset in (0..1 << rest.len()).rev() {
             let is_gate = |index: usize| subset >> index & 1 == 1;
-            // A flag that is always high may as well be a gate.
-            if (0..rest.len()).all(|index| is_gate(index) || highs(rest[index]) < rows.len()) {
+            // A flag that is always high may as well be a gate. The word `last` is none.
+            let is_word = |column: usize| column + 1 == rows[0].len();
+            let fits = |(index, &column): (usize, &usize)| match is_word(column) {
+                true => !is_gate(index),
+                false => is_gate(index) || highs(column) < rows.len(),
+            };
+            if rest.iter().enumerate().all(fits) {
                 choices.push((
                     last,
                     (0..rest.len())
@@ -205,7 +251,7 @@ fn controls(flags: &[usize], rows: &Rows<'_>) -> Vec<(Option<usize>, Vec<usize>)
     choices
 }
 
-fn describe(bus: &Bus, count: usize) -> String {
+fn describe(bus: &Segment, count: usize) -> String {
     let (first, last) = (
         bus.data[0].column + 1,
         bus.data[bus.data.len() - 1].column + 1,
@@ -222,7 +268,10 @@ fn describe(bus: &Bus, count: usize) -> String {
             format!("{name} in column {}", column + 1)
         });
     };
-    bus.keep.iter().for_each(|keep| add("tkeep", keep.column));
+    if let Some(keep) = bus.keep {
+        let is_control = keep.kind == KeepKind::Control;
+        add(if is_control { "control" } else { "tkeep" }, keep.column);
+    }
     bus.last.iter().for_each(|&column| add("tlast", column));
     bus.gates
         .iter()

@@ -1,7 +1,8 @@
 //! Bytes in decimal: a list as Python, NumPy, Rust, Go, Java or MATLAB prints it, or a row of CSV.
 
-use super::syntax::{Event, Row};
+use super::syntax::other_line;
 use super::tokens::{timestamp, tokens};
+use crate::capture::packets::{Event, Row};
 
 /// So many numbers are data whatever words stand beside them.
 const SURE_LEN: usize = 8;
@@ -80,7 +81,7 @@ pub fn read(line: u64, text: &str, events: &mut Vec<Event>) {
         ));
     }
     if lists.is_empty() && !(tokens.len() == 1 && text.starts_with('0')) {
-        return events.push(Event::other_line(line, &tokens));
+        return events.push(other_line(line, &tokens));
     }
     if text.contains(OPENING) {
         events.push(Event::Pause);

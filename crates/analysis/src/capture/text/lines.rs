@@ -28,7 +28,7 @@ impl Line {
 }
 
 /// UTF-8, or what a byte order mark says.
-fn as_utf8<R: Read>(input: R) -> DecodeReaderBytes<R, Vec<u8>> {
+pub fn as_utf8<R: Read>(input: R) -> DecodeReaderBytes<R, Vec<u8>> {
     DecodeReaderBytesBuilder::new().strip_bom(true).build(input)
 }
 
@@ -61,7 +61,7 @@ impl Lines {
             .filter(|byte| matches!(byte, 0..7 | 14..26 | 28..32));
         if controls.count() * 16 > head.len() {
             return Err(Place::Byte(0).error(format!(
-                "the input is not pcap, pcapng or text (it begins with {first}); if it is a raw frame, pipe it through `xxd`; if it is text, save it as UTF-8"
+                "the input is not pcap, pcapng, a waveform or text (it begins with {first}); if it is a raw frame, pipe it through `xxd`; if it is text, save it as UTF-8"
             )));
         }
         Ok(Self { count: 0 })

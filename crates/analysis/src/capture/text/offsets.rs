@@ -3,9 +3,10 @@
 
 use std::time::Duration;
 
-use super::MAX_TEXT_PACKET_LEN;
-use super::syntax::{Event, Row};
+use super::syntax::other_line;
 use super::tokens::{Run, Token, split_radix, timestamp, tokens};
+use crate::capture::packets::MAX_ROWS_PACKET_LEN;
+use crate::capture::packets::{Event, Row};
 
 /// Fewer bytes after a number are prose, such as `Frame 60: 96 bytes`.
 const MIN_FIRST_ROW: usize = 4;
@@ -142,7 +143,7 @@ impl OffsetDump {
             events.push(if is_row {
                 Event::unused(line, "its offset does not follow")
             } else {
-                Event::other_line(line, &tokens)
+                other_line(line, &tokens)
             });
         }
     }
@@ -153,7 +154,7 @@ impl OffsetDump {
         let distance = value(offset)?.checked_sub(value(self.base.as_ref()?)?)?;
         usize::try_from(distance)
             .ok()
-            .filter(|&distance| distance <= MAX_TEXT_PACKET_LEN)
+            .filter(|&distance| distance <= MAX_ROWS_PACKET_LEN)
     }
 
     fn follows_in(&self, next: &Candidate<'_>, radix: u32) -> bool {

@@ -1,9 +1,9 @@
 //! Says why a text holds no packets.
 
-use super::guess::{Reading, events, has_header};
+use super::guess::{Reading, events};
 use super::lines::Line;
-use super::syntax::Event;
 use super::tokens::{looks_like_data, tokens};
+use crate::capture::packets::{Event, rows};
 use crate::capture::{Error, Options, Place};
 
 /// The reading, if it found packets or the user has said where they begin.
@@ -14,11 +14,14 @@ pub fn accept(
 ) -> Result<Reading, Error> {
     let reading = match reading {
         Some(reading) if reading.trial.rows > 0 => reading,
-        other => return Err(no_data(other, sample)),
+        _ => return Err(no_data(sample)),
     };
-    let (trial, place) = (&reading.trial, Place::Line(reading.trial.first_line));
+    let events = events(reading.syntax.clone(), sample, reading.hash_is_prefix);
+    let place = Place::Line(rows(&events).next().map_or(0, |row| row.line));
+    let bytes = rows(&events).flat_map(|row| row.bytes.iter().copied());
+    let first_bytes: Vec<_> = bytes.take(16).collect();
     if matches!(
-        trial.first_bytes[..],
+        first_bytes[..],
         [0xd4, 0xc3, 0xb2, 0xa1, ..]
             | [0x4d, 0x3c, 0xb2, 0xa1, ..]
             | [0xa1, 0xb2, 0xc3, 0xd4, ..]
@@ -26,7 +29,7 @@ pub fn accept(
     ) {
         return Err(place.error("this is a dump of a capture file, not of packets; give the file itself, or undo the dump with `xxd -r`"));
     }
-    if trial.score > 0 || options.start.is_some() {
+    if reading.trial.score > 0 || options.start.is_some() {
         return Ok(reading);
     }
     if let Some(error) = first_loss(&reading, sample) {
@@ -34,7 +37,7 @@ pub fn accept(
     }
     Err(place.error(format!(
         "the hex from here on ({}...) holds no Ethernet, IP or BTH header in any byte order; if it is packets, give --starts-at",
-        hex::encode(&trial.first_bytes)
+        hex::encode(first_bytes)
     )))
 }
 
@@ -52,13 +55,7 @@ fn first_loss(reading: &Reading, sample: &[Line]) -> Option<Error> {
         .filter(|_| losses.count() + 1 >= reading.trial.rows)
 }
 
-fn no_data(reading: Option<Reading>, sample: &[Line]) -> Error {
-    if let Some(reading) = reading.filter(|reading| has_header(&reading.syntax)) {
-        let bus = reading.syntax.describe().join("; ");
-        return first_loss(&reading, sample).unwrap_or_else(|| {
-            Error::new(format!("{bus}; but no sample is both valid and ready"))
-        });
-    }
+fn no_data(sample: &[Line]) -> Error {
     match sample.iter().find(|line| looks_like_data(&tokens(&line.text))) {
         Some(line) => Place::Line(line.number).error("this looks like data but cannot be read: a digit is missing or not hex, or the options do not fit"),
         None => Error::new(format!(

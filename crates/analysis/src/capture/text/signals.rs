@@ -2,92 +2,15 @@
 
 use super::columns::{data_field, keep_field};
 use super::lines::Line;
-use super::table::{Bus, Cells, Field, KeepField, KeepKind, Table, split};
+use super::table::{Cells, Table, level, split};
 use super::tokens::tokens;
+use crate::capture::bus::{
+    self, Bus, ClockFit, Field, Fields, KeepField, KeepKind, Role, Signal, Source, split_range,
+};
+use crate::capture::{Error, Options};
 
-/// 8192 bits.
-pub const MAX_LANES: usize = 1024;
 const MAX_COLUMNS: usize = 4096;
-const MAX_BUSES: usize = 16;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    Data,
-    Keep,
-    Strobe,
-    Empty,
-    First,
-    Last,
-    Valid,
-    Ready,
-}
-
-const KEYWORDS: [(&str, Role); 19] = [
-    ("data", Role::Data),
-    ("txd", Role::Data),
-    ("rxd", Role::Data),
-    ("keep", Role::Keep),
-    ("strb", Role::Strobe),
-    ("empty", Role::Empty),
-    ("mty", Role::Empty),
-    ("sop", Role::First),
-    ("startofpacket", Role::First),
-    ("last", Role::Last),
-    ("eop", Role::Last),
-    ("eof", Role::Last),
-    ("endofpacket", Role::Last),
-    ("valid", Role::Valid),
-    ("vld", Role::Valid),
-    ("tx_en", Role::Valid),
-    ("rx_dv", Role::Valid),
-    ("ready", Role::Ready),
-    ("rdy", Role::Ready),
-];
-
-impl Role {
-    /// What a signal is, and its name without that word, which the signals of one bus share.
-    pub fn of(name: &str) -> Option<(Self, String)> {
-        let name = name
-            .rsplit_once('[')
-            .filter(|(_, range)| range.ends_with(']') && range.len() <= 12)
-            .map_or(name, |(name, _)| name);
-        let name = name.trim().to_ascii_lowercase();
-        let leaf = name.rfind('/').map_or(0, |slash| slash + 1);
-        let found = KEYWORDS.iter().filter_map(|&(word, role)| {
-            let at = leaf + name[leaf..].rfind(word)?;
-            let rest = &name[at + word.len()..];
-            (!rest.starts_with(char::is_alphabetic)).then_some((at, role, word, rest))
-        });
-        let (at, role, word, rest) = found.max_by_key(|&(at, ..)| at)?;
-        // GMII's names hold the direction.
-        let side = ["tx", "rx"]
-            .into_iter()
-            .find(|side| word.starts_with(side))
-            .unwrap_or("");
-        Some((role, format!("{}{side}{rest}", &name[..at])))
-    }
-}
-
-#[derive(Debug)]
-struct Signal<'a> {
-    name: &'a str,
-    column: usize,
-    role: Role,
-    stem: String,
-    /// The lowest bit and the number of bits, where the name has a range.
-    bits: Option<(usize, usize)>,
-    radix: Option<u32>,
-}
-
-fn bit_range(name: &str) -> Option<(usize, usize)> {
-    let (high, low) = name
-        .strip_suffix(']')?
-        .rsplit_once('[')?
-        .1
-        .split_once(':')?;
-    let (high, low): (u16, u16) = (high.trim().parse().ok()?, low.trim().parse().ok()?);
-    Some((high.min(low).into(), usize::from(high.abs_diff(low)) + 1))
-}
+const MAX_LABELS: usize = 128;
 
 fn radix(cell: &str) -> Option<u32> {
     let word = cell
@@ -116,8 +39,12 @@ pub fn is_radix_row(cells: &[&str]) -> bool {
 }
 
 /// The table under the first row of names that includes a bus.
-pub fn under_header(sample: &[Line], lines: &[&str], lanes: Option<usize>) -> Option<Table> {
-    let mut headers = sample.iter().enumerate().filter_map(|(index, line)| {
+pub fn under_header(
+    sample: &[Line],
+    lines: &[&str],
+    options: &Options,
+) -> Result<Option<Table>, Error> {
+    let headers = sample.iter().enumerate().filter_map(|(index, line)| {
         let text = line.commented().unwrap_or(&line.text);
         let separator = [',', ';', '\t', '|']
             .into_iter()
@@ -128,38 +55,27 @@ pub fn under_header(sample: &[Line], lines: &[&str], lanes: Option<usize>) -> Op
             && !header
                 .iter()
                 .any(|cell| cell.starts_with(|c: char| c.is_ascii_digit()) || cell.contains('='))
-            && header
-                .iter()
-                .any(|name| matches!(Role::of(name), Some((Role::Data, _))));
+            && header.iter().any(|name| is_data(name, options));
         is_header.then_some((index, separator, header))
     });
-    headers
-        .by_ref()
-        .take(8)
-        .find_map(|(index, separator, names)| {
-            let mut below = sample[index + 1..]
-                .iter()
-                .take(4)
-                .map(|line| split(&line.text, separator));
-            let radixes = below.find(|cells| is_radix_row(cells)).unwrap_or_default();
-            let header = names.iter().map(|&name| name.to_owned()).collect();
-            let cells = Cells::Separated {
-                separator,
-                header,
-                header_line: sample[index].number,
-            };
-            let mut rows: Vec<_> = lines.iter().filter_map(|line| cells.of(line)).collect();
-            rows.retain(|row| *row != names && !is_radix_row(row));
-            let window = names
-                .iter()
-                .position(|name| name.eq_ignore_ascii_case("sample in window"));
-            let buses = buses(&names, &radixes, &rows, lanes);
-            (!buses.is_empty()).then_some(Table {
-                cells,
-                buses,
-                window,
-            })
-        })
+    for (index, separator, names) in headers.take(8) {
+        let below = sample[index + 1..].iter().take(4);
+        let mut below = below.map(|line| split(&line.text, separator));
+        let radixes = below.find(|cells| is_radix_row(cells)).unwrap_or_default();
+        let cells = Cells::Separated {
+            separator,
+            header: names.iter().map(|&name| name.to_owned()).collect(),
+            header_line: sample[index].number,
+        };
+        if let Some(table) = table(cells, &names, &radixes, lines, options)? {
+            return Ok(Some(table));
+        }
+    }
+    Ok(None)
+}
+
+fn is_data(name: &str, options: &Options) -> bool {
+    Role::of(name) == Some(Role::Data) || options.buses.iter().any(|choice| choice.wires(name))
 }
 
 /// The signals named on a line such as `tdata=0x12 tkeep: ff tlast`, with their values.
@@ -170,7 +86,7 @@ pub fn labelled_values(text: &str) -> Vec<(&str, &str)> {
         .enumerate()
         .filter(|(_, token)| token.digits == 0);
     let pairs = labels.filter_map(|(index, token)| {
-        let (role, _) = Role::of(token.text)?;
+        let role = Role::of(token.text)?;
         let range_words = if text[token.end()..].starts_with('[') {
             2
         } else {
@@ -186,15 +102,14 @@ pub fn labelled_values(text: &str) -> Vec<(&str, &str)> {
 }
 
 /// The table of a dump that names its signals on every line.
-pub fn labelled(lines: &[&str], lanes: Option<usize>) -> Option<Table> {
+pub fn labelled(lines: &[&str], options: &Options) -> Result<Option<Table>, Error> {
     let mut names: Vec<&str> = Vec::new();
     for values in lines.iter().map(|line| labelled_values(line)) {
         let is_beat = values.iter().any(|(name, value)| {
-            matches!(Role::of(name), Some((Role::Data, _)))
-                && value.contains(|c: char| c.is_ascii_digit())
+            is_data(name, options) && value.contains(|c: char| c.is_ascii_digit())
         });
         for (name, _) in values.into_iter().filter(|_| is_beat) {
-            if names.len() < 8 * MAX_BUSES
+            if names.len() < MAX_LABELS
                 && !names.iter().any(|known| known.eq_ignore_ascii_case(name))
             {
                 names.push(name);
@@ -202,147 +117,118 @@ pub fn labelled(lines: &[&str], lanes: Option<usize>) -> Option<Table> {
         }
     }
     if names.len() < 2 {
-        return None;
+        return Ok(None);
     }
     let cells = Cells::Labelled(names.iter().map(|&name| name.to_owned()).collect());
-    let rows: Vec<_> = lines.iter().filter_map(|line| cells.of(line)).collect();
-    let buses = buses(&names, &[], &rows, lanes);
-    (!buses.is_empty()).then_some(Table {
+    table(cells, &names, &[], lines, options)
+}
+
+/// What the first rows show of each column.
+struct Columns<'a> {
+    signals: &'a [Signal],
+    radixes: &'a [&'a str],
+    rows: &'a [Vec<&'a str>],
+    /// The width that the user gave.
+    lanes: Option<usize>,
+}
+
+impl Columns<'_> {
+    fn radix(&self, column: usize) -> Option<u32> {
+        self.radixes.get(column).and_then(|cell| radix(cell))
+    }
+}
+
+impl Fields for Columns<'_> {
+    fn data(&self, column: usize, is_whole: bool) -> Option<Field> {
+        let (signal, seen) = (
+            &self.signals[column],
+            data_field(column, self.rows, self.radix(column)),
+        );
+        let stated = (self.lanes.filter(|_| is_whole)).or(signal.width.map(|bits| bits / 8));
+        // SignalTap also lists each bit of a bus.
+        let is_bit = stated.is_none() && signal.name.ends_with(']') && seen.len == 1;
+        (!is_bit).then_some(Field {
+            len: stated.unwrap_or(seen.len),
+            ..seen
+        })
+    }
+
+    fn keep(&self, column: usize, kind: KeepKind, lanes: usize) -> Option<KeepField> {
+        let radix = self.radix(column);
+        let is_open = radix.is_none() && kind == KeepKind::Mask;
+        let seen = is_open.then(|| keep_field(column, self.rows, lanes));
+        let is_binary = |row: &Vec<&str>| lanes > 2 && row[column].len() == lanes;
+        let radix = radix.unwrap_or(if self.rows.iter().any(is_binary) {
+            2
+        } else {
+            16
+        });
+        seen.flatten().or(Some(KeepField {
+            column,
+            radix,
+            kind,
+        }))
+    }
+}
+
+fn table(
+    cells: Cells,
+    names: &[&str],
+    radixes: &[&str],
+    lines: &[&str],
+    options: &Options,
+) -> Result<Option<Table>, Error> {
+    let mut rows: Vec<_> = lines.iter().filter_map(|line| cells.of(line)).collect();
+    rows.retain(|row| row != names && !is_radix_row(row));
+    let signal = |&label: &&str| {
+        let (name, range) = split_range(label);
+        Signal {
+            name: name.to_owned(),
+            label: format!("{:.120}", label.rsplit('/').next().unwrap_or_default()),
+            width: range.map(|(_, width)| width),
+            low_bit: range.map_or(0, |(low, _)| low),
+            ..Signal::default()
+        }
+    };
+    let signals: Vec<_> = names.iter().map(signal).collect();
+    let columns = Columns {
+        signals: &signals,
+        radixes,
+        rows: &rows,
+        lanes: options.bus_bytes,
+    };
+    let buses = bus::find(&signals, &columns, Source::Table, &options.buses)?;
+    let Some(first) = buses.first() else {
+        return Ok(None);
+    };
+    let clock = match &options.clock {
+        Some(name) => Some(bus::signal_named(&signals, name)?),
+        None => (0..names.len()).find(|&column| {
+            bus::is_clock(&signals[column]) && has_several_rows_a_cycle(column, first, &rows)
+        }),
+    };
+    let is_window = |name: &&str| name.eq_ignore_ascii_case("sample in window");
+    Ok(Some(Table {
         cells,
         buses,
-        window: None,
-    })
+        window: names.iter().position(is_window),
+        clock: clock.map(|column| (column, false)),
+    }))
 }
 
-fn buses(names: &[&str], radixes: &[&str], rows: &[Vec<&str>], lanes: Option<usize>) -> Vec<Bus> {
-    let signal = |(column, &name)| {
-        let (role, stem) = Role::of(name)?;
-        let radix = radixes.get(column).and_then(|cell: &&str| radix(cell));
-        Some(Signal {
-            name,
-            column,
-            role,
-            stem,
-            bits: bit_range(name),
-            radix,
-        })
-    };
-    let signals: Vec<_> = names.iter().enumerate().filter_map(signal).collect();
-    let is_lowest_part = |signal: &&Signal<'_>| {
-        signal.role == Role::Data && signal.bits.is_none_or(|(low, _)| low == 0)
-    };
-    let data = signals.iter().filter(is_lowest_part).take(MAX_BUSES);
-    data.filter_map(|data| bus(data, &signals, rows, lanes))
-        .collect()
-}
-
-fn bus(
-    data: &Signal<'_>,
-    signals: &[Signal<'_>],
-    rows: &[Vec<&str>],
-    lanes: Option<usize>,
-) -> Option<Bus> {
-    let mut used = parts(data, signals);
-    let lanes = lanes.filter(|_| used.len() == 1);
-    let field = |part: &&Signal<'_>| {
-        let seen = data_field(part.column, rows, part.radix);
-        let len = lanes
-            .or(part.bits.map(|(_, bits)| bits / 8))
-            .unwrap_or(seen.len);
-        Some(Field { len, ..seen })
-            .filter(|_| len > 0 && part.bits.is_none_or(|(_, bits)| bits % 8 == 0))
-    };
-    let mut bus = Bus {
-        data: used.iter().map(field).collect::<Option<_>>()?,
-        ..Bus::default()
-    };
-    if bus.lanes() > MAX_LANES {
-        return None;
+/// Whether the bus follows the clock in this column. An analyser may also probe a slower one.
+fn has_several_rows_a_cycle(clock: usize, bus: &Bus, rows: &[Vec<&str>]) -> bool {
+    let columns = bus.columns();
+    let mut fit = ClockFit::new(columns.len());
+    for (time, [before, now]) in (0..).zip(rows.array_windows()) {
+        if [level(before[clock]), level(now[clock])] == [Some(false), Some(true)] {
+            fit.rise(time);
+        }
+        for (index, &column) in columns.iter().enumerate() {
+            if before[column] != now[column] {
+                fit.change(index, time);
+            }
+        }
     }
-    let mut find = |role| companion(data, role, signals).inspect(|signal| used.push(signal));
-    bus.keep = find(Role::Keep)
-        .or_else(|| find(Role::Strobe))
-        .or_else(|| find(Role::Empty))
-        .map(|signal| {
-            let kind = if signal.role == Role::Empty {
-                KeepKind::Empty
-            } else {
-                KeepKind::Mask
-            };
-            let stated = KeepField {
-                column: signal.column,
-                radix: signal.radix.unwrap_or(16),
-                kind,
-            };
-            let is_open = signal.radix.is_none() && kind == KeepKind::Mask;
-            is_open
-                .then(|| keep_field(signal.column, rows, bus.lanes()))
-                .flatten()
-                .unwrap_or(stated)
-        });
-    bus.first = find(Role::First).map(|signal| signal.column);
-    bus.last = find(Role::Last).map(|signal| signal.column);
-    bus.gates = [Role::Valid, Role::Ready]
-        .into_iter()
-        .filter_map(find)
-        .map(|signal| signal.column)
-        .collect();
-    let names: Vec<_> = used
-        .iter()
-        .map(|signal| {
-            format!(
-                "{:.120}",
-                signal.name.rsplit('/').next().unwrap_or_default()
-            )
-        })
-        .collect();
-    bus.description = names.join(", ");
-    Some(bus)
-}
-
-/// Vivado splits a bus that synthesis renamed into `tdata[31:0]` and `tdata_1[63:32]`.
-fn parts<'s, 'a>(lowest: &'s Signal<'a>, signals: &'s [Signal<'a>]) -> Vec<&'s Signal<'a>> {
-    let above = |part: &&'s Signal<'a>| {
-        let (low, bits) = part.bits?;
-        let data = || signals.iter().filter(|signal| signal.role == Role::Data);
-        let kinship = |a: &Signal<'_>, b: &Signal<'_>| shared_prefix(&a.stem, &b.stem);
-        let next = data()
-            .filter(|signal| signal.bits.is_some_and(|(next, _)| next == low + bits))
-            .max_by_key(|signal| kinship(signal, lowest))?;
-        // Another bus of the same width may have the better claim to it.
-        let mut rivals = data().filter(|signal| signal.bits == lowest.bits);
-        rivals
-            .all(|rival| kinship(rival, next) <= kinship(lowest, next))
-            .then_some(next)
-    };
-    let mut parts: Vec<_> = std::iter::successors(Some(lowest), above).collect();
-    parts.reverse();
-    parts
-}
-
-/// The signal in that role with the same stem, or else the nearest that no other bus owns.
-fn companion<'s, 'a>(
-    data: &Signal<'_>,
-    role: Role,
-    signals: &'s [Signal<'a>],
-) -> Option<&'s Signal<'a>> {
-    let in_role = || signals.iter().filter(|signal| signal.role == role);
-    let is_owned = |signal: &Signal<'_>| {
-        signals
-            .iter()
-            .any(|other| other.role == Role::Data && other.stem == signal.stem)
-    };
-    // A FIFO's `empty` flag is no byte count, so that one needs the same stem.
-    let nearest = || {
-        in_role()
-            .filter(|signal| role != Role::Empty && !is_owned(signal))
-            .max_by_key(|signal| shared_prefix(&signal.stem, &data.stem))
-    };
-    in_role()
-        .find(|signal| signal.stem == data.stem)
-        .or_else(nearest)
-}
-
-fn shared_prefix(a: &str, b: &str) -> usize {
-    a.bytes().zip(b.bytes()).take_while(|(a, b)| a == b).count()
+    fit.period().is_some() && fit.fits()
 }

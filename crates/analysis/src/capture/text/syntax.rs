@@ -1,87 +1,12 @@
 //! What the lines of a dump say, before anything is known about byte order or headers.
 
-use std::time::Duration;
-
 use super::bare::BareHex;
 use super::decimal;
 use super::lines::Line;
 use super::offsets::OffsetDump;
-use super::table::Table;
+use super::table::{Cells, Table};
 use super::tokens::{Token, looks_like_data, tokens};
-
-/// The bytes of one line or bus beat, from left to right as printed.
-#[derive(Clone, Debug, Default)]
-pub struct Row {
-    pub line: u64,
-    pub time: Option<Duration>,
-    /// Which of the dump's buses carried it.
-    pub bus: usize,
-    pub bytes: Vec<u8>,
-    /// Bytes in each printed word.
-    pub group: usize,
-    /// Which bytes were printed as X or Z.
-    pub unknown: Vec<usize>,
-    pub keep: Option<Keep>,
-    /// The row may have been filled up to its width.
-    pub may_be_padded: bool,
-    pub first: bool,
-    pub last: bool,
-}
-
-#[derive(Clone, Debug)]
-pub enum Keep {
-    /// From bit 0 up.
-    Mask(Vec<bool>),
-    Count(usize),
-}
-
-#[derive(Clone, Debug)]
-pub enum Event {
-    Row(Row),
-    /// A blank line, a title or an idle bus: a packet may end here.
-    Pause,
-    /// The last row was filled up with this many bytes.
-    Trim(usize),
-    /// The recording stops here and resumes later.
-    Interruption,
-    /// Data that is not used or is missing, so that a packet may have a hole here.
-    Loss {
-        line: u64,
-        why: String,
-    },
-}
-
-impl Event {
-    pub fn unused(line: u64, why: impl std::fmt::Display) -> Self {
-        Self::Loss {
-            line,
-            why: format!("not used: {why}"),
-        }
-    }
-
-    /// For a line that the syntax has no use for.
-    pub fn other_line(line: u64, tokens: &[Token<'_>]) -> Self {
-        if looks_like_data(tokens) {
-            Self::unused(
-                line,
-                "it looks like data, but not like the rest of the dump",
-            )
-        } else {
-            Self::Pause
-        }
-    }
-}
-
-/// How the end of a packet is found.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Framing {
-    /// A signal marks it, so that a packet without the mark is unfinished.
-    Signal,
-    /// The offsets begin again.
-    Offsets,
-    /// By the lengths in the headers and the look of what follows.
-    Headers,
-}
+use crate::capture::packets::{Event, Framing, Shape, rows};
 
 #[derive(Clone, Debug)]
 pub enum Syntax {
@@ -95,13 +20,7 @@ impl Syntax {
     /// `hash_is_prefix`: a simulator has put `#` before every line, so it marks no comment.
     pub fn read(&mut self, line: &Line, hash_is_prefix: bool, events: &mut Vec<Event>) {
         let Some(text) = content(line, hash_is_prefix) else {
-            let is_data = looks_like_data(&tokens(line.commented().unwrap_or_default()));
-            events.push(if is_data {
-                Event::unused(line.number, "it is a comment")
-            } else {
-                Event::Pause
-            });
-            return;
+            return events.push(comment(line));
         };
         match self {
             Self::Offsets(dump) => dump.read(line.number, text, events),
@@ -111,14 +30,34 @@ impl Syntax {
         }
     }
 
-    pub fn framing(&self) -> Framing {
-        match self {
-            Self::Offsets(_) => Framing::Offsets,
-            Self::Table(table) if table.buses.iter().any(|bus| bus.last.is_some()) => {
-                Framing::Signal
-            }
-            _ => Framing::Headers,
+    /// `events` are those of the first lines.
+    pub fn shape(&self, events: &[Event]) -> Shape {
+        let (framing, beat_len) = match self {
+            Self::Table(table) => return table.buses[0].shape(),
+            Self::Offsets(_) => (Framing::Offsets, None),
+            Self::Bare(_) => (
+                Framing::Headers,
+                rows(events).map(|row| row.bytes.len()).max(),
+            ),
+            Self::Decimal => (Framing::Headers, None),
+        };
+        Shape {
+            framing,
+            is_bus: false,
+            has_lanes: false,
+            beat_len: beat_len.unwrap_or(0),
+            credit: 0,
         }
+    }
+
+    pub fn has_header(&self) -> bool {
+        matches!(
+            self,
+            Self::Table(Table {
+                cells: Cells::Separated { .. },
+                ..
+            })
+        )
     }
 
     pub fn describe(&self) -> Vec<String> {
@@ -126,8 +65,27 @@ impl Syntax {
             Self::Offsets(_) => vec!["read as a hex dump with offsets".to_owned()],
             Self::Bare(_) => vec!["read as hex without offsets".to_owned()],
             Self::Decimal => vec!["read as bytes in decimal".to_owned()],
-            Self::Table(table) => table.describe(),
+            Self::Table(table) => table.buses.iter().map(|bus| bus.describe()).collect(),
         }
+    }
+}
+
+/// For a line that has no content.
+pub fn comment(line: &Line) -> Event {
+    match looks_like_data(&tokens(line.commented().unwrap_or_default())) {
+        true => Event::unused(line.number, "it is a comment"),
+        false => Event::Pause,
+    }
+}
+
+/// For a line that the syntax has no use for.
+pub fn other_line(line: u64, tokens: &[Token<'_>]) -> Event {
+    match looks_like_data(tokens) {
+        true => Event::unused(
+            line,
+            "it looks like data, but not like the rest of the dump",
+        ),
+        false => Event::Pause,
     }
 }
 

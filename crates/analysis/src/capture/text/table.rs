@@ -1,8 +1,10 @@
 //! Dumps with one bus beat a line, once it is known which column is which signal.
 
-use super::signals::{Role, is_radix_row, labelled_values};
-use super::syntax::{Event, Keep, Row};
+use super::signals::{is_radix_row, labelled_values};
+use super::syntax::other_line;
 use super::tokens::{Token, is_unknown, split_radix, timestamp, tokens};
+use crate::capture::bus::{Bus, Field, Level, Moment, Role, Values, Word};
+use crate::capture::packets::Event;
 
 /// How a line is cut into cells.
 #[derive(Clone, Debug)]
@@ -72,8 +74,7 @@ pub fn split(text: &str, separator: Option<char>) -> Vec<&str> {
 
 pub fn numbers(text: &str) -> Vec<&str> {
     let tokens = tokens(text);
-    let is_last =
-        |token: &Token<'_>| Role::of(token.text).is_some_and(|(role, _)| role == Role::Last);
+    let is_last = |token: &Token<'_>| Role::of(token.text) == Some(Role::Last);
     let last = if tokens
         .iter()
         .any(|token| token.digits == 0 && is_last(token))
@@ -106,121 +107,45 @@ fn unpack(word: &str) -> Option<[&str; 3]> {
     Some([last, keep, data])
 }
 
-/// A column that holds a number of `len` bytes.
-#[derive(Clone, Copy, Debug)]
-pub struct Field {
-    pub column: usize,
-    pub radix: u32,
-    pub len: usize,
+/// The cells of one line, as the values of signals.
+#[derive(Debug)]
+pub struct Sample<'a> {
+    pub cells: &'a [&'a str],
+    /// Each line names its signals, so it may be about another bus.
+    pub is_labelled: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum KeepKind {
-    Mask,
-    /// How many bytes are valid.
-    Count,
-    /// How many are not, as on Avalon-ST.
-    Empty,
-}
-
-#[derive(Clone, Copy, Debug)]
-pub struct KeepField {
-    pub column: usize,
-    pub radix: u32,
-    pub kind: KeepKind,
-}
-
-impl KeepField {
-    pub fn read(self, cell: &str, lanes: usize) -> Option<Keep> {
-        let len = if self.kind == KeepKind::Mask {
-            lanes.div_ceil(8)
-        } else {
-            2
-        };
-        let (bytes, unknown) = parse_number(cell, self.radix, len)?;
-        if !unknown.is_empty() {
-            return None;
-        }
-        if self.kind == KeepKind::Mask {
-            let mut bits: Vec<_> = (0..8 * len)
-                .map(|bit| bytes[len - 1 - bit / 8] >> (bit % 8) & 1 == 1)
-                .collect();
-            let fits = cell.starts_with('-') || !bits[lanes..].contains(&true);
-            bits.truncate(lanes);
-            return fits.then_some(Keep::Mask(bits));
-        }
-        let count = usize::from(bytes[0]) << 8 | usize::from(bytes[1]);
-        let rest = lanes.checked_sub(count)?;
-        Some(Keep::Count(if self.kind == KeepKind::Count {
-            count
-        } else {
-            rest
-        }))
-    }
-}
-
-#[derive(Clone, Debug, Default)]
-pub struct Bus {
-    /// The signals' names or columns, for the user.
-    pub description: String,
-    /// From the most significant part down.
-    pub data: Vec<Field>,
-    pub keep: Option<KeepField>,
-    pub first: Option<usize>,
-    pub last: Option<usize>,
-    /// Valid and ready: a line counts only when all are high.
-    pub gates: Vec<usize>,
-}
-
-impl Bus {
-    pub fn lanes(&self) -> usize {
-        self.data.iter().map(|field| field.len).sum()
+impl Values for Sample<'_> {
+    fn has(&self, column: usize) -> bool {
+        !self.cells[column].is_empty()
     }
 
-    /// The beat on this line, `None` if the bus is idle, or the cell that cannot be read.
-    fn read<'a>(&self, cells: &[&'a str]) -> Result<Option<Row>, &'a str> {
-        let level = |column: usize| level(cells[column]).ok_or(cells[column]);
-        let mut unknown_gate = None;
-        for &gate in self.gates.iter().filter(|&&gate| !cells[gate].is_empty()) {
-            if split_radix(cells[gate]).0.contains(is_unknown) {
-                unknown_gate = unknown_gate.or(Some(gate));
-            } else if !level(gate)? {
-                return Ok(None);
-            }
+    fn is_about(&self, data: usize) -> bool {
+        !self.is_labelled || self.has(data)
+    }
+
+    fn level(&self, column: usize) -> Option<Level> {
+        let cell = self.cells[column];
+        match level(cell) {
+            Some(true) => Some(Level::High),
+            _ if split_radix(cell).0.contains(is_unknown) => Some(Level::Unknown),
+            low => low.map(|_| Level::Low),
         }
-        if let Some(gate) = unknown_gate {
-            let has_data = |field: &Field| {
-                parse_number(cells[field.column], field.radix, field.len)
-                    .is_some_and(|(bytes, _)| bytes.iter().any(|&byte| byte != 0))
-            };
-            // Before its reset a bus is unknown and holds nothing.
-            let is_idle = gate == self.gates[0] && !self.data.iter().any(has_data);
-            return if is_idle { Ok(None) } else { Err(cells[gate]) };
+    }
+
+    fn word(&self, field: Field) -> Option<Word> {
+        parse_number(self.cells[field.column], field.radix, field.len)
+    }
+
+    fn fault(&self, column: usize) -> String {
+        let cell = self.cells[column];
+        if cell.contains("E+") || cell.contains("e+") {
+            format!("a spreadsheet has rounded a value to `{cell:.40}`; export the file again")
+        } else if split_radix(cell).0.starts_with(is_unknown) {
+            format!("a signal is `{cell:.40}`, so it is not known what the bus carried")
+        } else {
+            format!("`{cell:.40}` is not a value of its signal")
         }
-        let mut row = Row {
-            group: self.data[0].len,
-            first: self.first.map_or(Ok(false), level)?,
-            last: self.last.map_or(Ok(false), level)?,
-            may_be_padded: self.keep.is_none(),
-            ..Row::default()
-        };
-        for field in &self.data {
-            let cell = cells[field.column];
-            let (bytes, unknown) = parse_number(cell, field.radix, field.len).ok_or(cell)?;
-            row.unknown
-                .extend(unknown.iter().map(|index| index + row.bytes.len()));
-            row.bytes.extend(bytes);
-        }
-        let applies = |keep: &KeepField| {
-            !cells[keep.column].is_empty() && (keep.kind != KeepKind::Empty || row.last)
-        };
-        if let Some(keep) = self.keep.filter(applies) {
-            row.keep = Some(
-                keep.read(cells[keep.column], row.bytes.len())
-                    .ok_or(cells[keep.column])?,
-            );
-        }
-        Ok(Some(row))
     }
 }
 
@@ -240,8 +165,8 @@ pub fn level(cell: &str) -> Option<bool> {
     }
 }
 
-/// A number as `len` bytes from the most significant down, and which of them are unknown.
-fn parse_number(cell: &str, radix: u32, len: usize) -> Option<(Vec<u8>, Vec<usize>)> {
+/// A number as `len` bytes.
+fn parse_number(cell: &str, radix: u32, len: usize) -> Option<Word> {
     let (digits, stated) = split_radix(cell);
     let radix = stated.unwrap_or(radix);
     let (digits, negative) = digits
@@ -262,7 +187,11 @@ fn parse_number(cell: &str, radix: u32, len: usize) -> Option<(Vec<u8>, Vec<usiz
                 None => return None,
             }
         }
-        return Some((bytes, unknown));
+        return Some(Word {
+            bytes,
+            unknown,
+            negative,
+        });
     }
     for digit in digits {
         if multiply_add(&mut bytes, radix, digit.to_digit(radix)?) != 0 {
@@ -273,7 +202,11 @@ fn parse_number(cell: &str, radix: u32, len: usize) -> Option<(Vec<u8>, Vec<usiz
         bytes.iter_mut().for_each(|byte| *byte = !*byte);
         multiply_add(&mut bytes, 1, 1);
     }
-    Some((bytes, unknown))
+    Some(Word {
+        bytes,
+        unknown,
+        negative,
+    })
 }
 
 /// Returns what overflows.
@@ -288,13 +221,31 @@ fn multiply_add(number: &mut [u8], factor: u32, addend: u32) -> u32 {
 #[derive(Clone, Debug)]
 pub struct Table {
     pub cells: Cells,
+    /// Never empty.
     pub buses: Vec<Bus>,
     /// The column that counts samples from zero in each capture window.
     pub window: Option<usize>,
+    /// The column of the clock, where a cycle has several rows, and whether it was low last.
+    pub clock: Option<(usize, bool)>,
 }
 
 impl Table {
-    pub fn read(&self, line: u64, text: &str, events: &mut Vec<Event>) {
+    /// Reads the first bus.
+    pub fn read(&mut self, line: u64, text: &str, events: &mut Vec<Event>) {
+        let Some(cells) = self.cycle(line, text, events) else {
+            return;
+        };
+        let (sample, moment) = self.sample(line, text, &cells);
+        self.buses[0].read(&sample, moment, events);
+    }
+
+    /// The cells of a line that stands for a clock cycle. `events` gets what concerns every bus.
+    pub fn cycle<'a>(
+        &mut self,
+        line: u64,
+        text: &'a str,
+        events: &mut Vec<Event>,
+    ) -> Option<Vec<&'a str>> {
         if let Cells::Separated {
             header_line,
             separator,
@@ -303,98 +254,61 @@ impl Table {
         {
             let cells = split(text, *separator);
             if line == *header_line || is_radix_row(&cells) || cells.is_empty() {
-                return;
+                return None;
             }
             if cells == *header {
-                return events.push(Event::Interruption);
+                events.push(Event::Interruption);
+                return None;
             }
         }
-        match self
-            .cells
-            .of(text)
-            .filter(|cells| !self.is_title(line, text, cells))
-        {
-            Some(cells) => self.read_cells(line, text, &cells, events),
-            None => events.push(Event::other_line(line, &tokens(text))),
+        let cells = self.cells.of(text);
+        let Some(cells) = cells.filter(|cells| !self.is_title(line, text, cells)) else {
+            events.push(other_line(line, &tokens(text)));
+            return None;
+        };
+        if self.window.is_some_and(|column| cells[column] == "0") {
+            events.push(Event::Interruption);
         }
+        // The row where the clock falls has the values that its next rising edge takes.
+        if let Some((column, was_low)) = &mut self.clock {
+            let is_low = level(cells[*column]) != Some(true);
+            if std::mem::replace(was_low, is_low) || !is_low {
+                return None;
+            }
+        }
+        Some(cells)
+    }
+
+    pub fn sample<'a>(&self, line: u64, text: &str, cells: &'a [&'a str]) -> (Sample<'a>, Moment) {
+        let words = match self.cells {
+            Cells::Separated { .. } => Vec::new(),
+            _ => tokens(text),
+        };
+        // A testbench often logs both directions into one file.
+        let is_rx = |word: &Token<'_>| {
+            (word.text.split(['_', '.', '/'])).any(|part| part.eq_ignore_ascii_case("rx"))
+        };
+        let moment = Moment {
+            line,
+            time: timestamp(&words),
+            stream: usize::from(self.buses.len() == 1 && words.iter().any(is_rx)),
+        };
+        let is_labelled = matches!(self.cells, Cells::Labelled(_));
+        (Sample { cells, is_labelled }, moment)
     }
 
     /// Whether a line has the right number of cells only by chance.
     fn is_title(&self, line: u64, text: &str, cells: &[&str]) -> bool {
+        let mut data = self.buses.iter().map(|bus| bus.segments[0].data[0]);
         match &self.cells {
             Cells::Separated { header_line, .. } => line < *header_line,
-            Cells::Labelled(_) => self
-                .buses
-                .iter()
-                .all(|bus| cells[bus.data[0].column].is_empty()),
+            Cells::Labelled(_) => data.all(|field| cells[field.column].is_empty()),
             Cells::Numbers { .. } => {
-                let field = self.buses[0].data[0];
-                cells[field.column].len() < field.len
+                data.all(|field| cells[field.column].len() < field.len)
                     && text.contains(|c: char| {
                         c.is_alphabetic() && !c.is_ascii_hexdigit() && !is_unknown(c)
                     })
             }
         }
-    }
-
-    fn read_cells(&self, line: u64, text: &str, cells: &[&str], events: &mut Vec<Event>) {
-        if self.window.is_some_and(|column| cells[column] == "0") {
-            events.push(Event::Interruption);
-        }
-        let words = if matches!(self.cells, Cells::Separated { .. }) {
-            Vec::new()
-        } else {
-            tokens(text)
-        };
-        // A testbench often logs both directions into one file.
-        let is_rx = self.buses.len() == 1
-            && words.iter().any(|word| {
-                word.text
-                    .to_ascii_lowercase()
-                    .split(['_', '.', '/'])
-                    .any(|part| part == "rx")
-            });
-        for (index, bus) in self.buses.iter().enumerate() {
-            if matches!(self.cells, Cells::Labelled(_)) && cells[bus.data[0].column].is_empty() {
-                continue;
-            }
-            match bus.read(cells) {
-                Ok(Some(row)) => events.push(Event::Row(Row {
-                    line,
-                    time: timestamp(&words),
-                    bus: index + usize::from(is_rx),
-                    ..row
-                })),
-                Ok(None) if bus.last.is_none() => events.push(Event::Pause),
-                Ok(None) => {}
-                Err(cell) => events.push(Event::unused(line, unreadable(cell))),
-            }
-        }
-    }
-
-    pub fn describe(&self) -> Vec<String> {
-        let describe = |bus: &Bus| {
-            let ends = if bus.last.is_none() {
-                "; packet ends are taken from the headers"
-            } else {
-                ""
-            };
-            format!(
-                "read as a {}-bit bus: {}{ends}",
-                8 * bus.lanes(),
-                bus.description
-            )
-        };
-        self.buses.iter().map(describe).collect()
-    }
-}
-
-fn unreadable(cell: &str) -> String {
-    if cell.contains("E+") || cell.contains("e+") {
-        format!("a spreadsheet has rounded a value to `{cell:.40}`; export the file again")
-    } else if split_radix(cell).0.starts_with(is_unknown) {
-        format!("a signal is `{cell:.40}`, so it is not known what the bus carried")
-    } else {
-        format!("`{cell:.40}` is not a value of its signal")
     }
 }

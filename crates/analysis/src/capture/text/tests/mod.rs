@@ -325,20 +325,14 @@ fn an_ila_may_probe_several_buses_in_any_radix_after_a_long_idle() {
         );
     }
     let contents = read(csv);
+    assert_eq!(contents.frames, [&frames[..], &frames].concat());
     assert_eq!(
-        contents.frames,
-        frames
-            .iter()
-            .flat_map(|frame| [frame.clone(), frame.clone()])
-            .collect::<Vec<_>>()
-    );
-    assert_eq!(
-        (contents.records[1].interface, contents.notes.len()),
+        (contents.records[3].interface, contents.notes.len()),
         (1, 0)
     );
     assert_eq!(
-        contents.guesses[2],
-        "left out, since it carries no packet headers: s_wdata[31:0], s_wvalid"
+        contents.guesses.last().unwrap(),
+        "left out, with no packet headers: u/s_wdata"
     );
 }
 
@@ -358,6 +352,7 @@ fn guesses_are_told_and_options_override_them() {
         start: Some(Start::Bth),
         lane_order: Some(LaneOrder::FirstByteLeft),
         bus_bytes: Some(8),
+        ..Options::default()
     };
     let forced = read_with(&dump, &options).unwrap();
     assert_eq!(

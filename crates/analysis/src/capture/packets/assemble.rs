@@ -3,13 +3,13 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use super::MAX_TEXT_PACKET_LEN;
+use super::MAX_ROWS_PACKET_LEN;
 use super::layout::{Layout, Lead};
+use super::row::{Event, Framing, Row};
 use super::score::{self, CONVINCING, FCS_LEN, MIN_ETHERNET_LEN, PLAUSIBLE};
-use super::syntax::{Event, Framing, Row};
 use crate::capture::remarks::Remarks;
-use crate::capture::{Error, Place, hidden};
-use crate::wire::{Bth, Icrc, ROCE_PORT, Start};
+use crate::capture::{Error, Record, hidden};
+use crate::wire::{Bth, Icrc, ROCE_PORT, Start, icrc};
 
 #[derive(Debug, Default)]
 pub struct Packet {
@@ -17,7 +17,19 @@ pub struct Packet {
     pub original_len: usize,
     pub line: u64,
     pub time: Option<Duration>,
-    pub bus: usize,
+    pub stream: usize,
+}
+
+impl Packet {
+    pub fn record(&mut self, layout: Layout) -> Record<'_> {
+        Record {
+            line: Some(self.line),
+            time: self.time,
+            interface: self.stream as u32,
+            has_no_icrc: layout.lacks_icrc,
+            ..layout.lead.open(&mut self.bytes, self.original_len)
+        }
+    }
 }
 
 /// Where a row begins among a stream's bytes.
@@ -91,7 +103,9 @@ impl Assembler {
             }),
             Event::Interruption => self.finish(remarks),
             Event::Loss { line, why } => {
-                remarks.note(Place::Line(*line), why);
+                if !why.is_empty() {
+                    remarks.note(remarks.place(*line), why);
+                }
                 remarks.unused_line(*line);
                 self.streams
                     .iter_mut()
@@ -111,25 +125,25 @@ impl Assembler {
     }
 
     fn take_row(&mut self, row: &Row, remarks: &mut Remarks) -> Result<(), Error> {
-        if self.streams.len() <= row.bus {
-            self.streams.resize_with(row.bus + 1, Stream::default);
+        if self.streams.len() <= row.stream {
+            self.streams.resize_with(row.stream + 1, Stream::default);
         }
         if row.first {
-            self.cut(row.bus, Stop::PacketEnd, remarks);
+            self.cut(row.stream, Stop::PacketEnd, remarks);
         }
-        self.streams[row.bus].push(row, self.layout, remarks);
+        self.streams[row.stream].push(row, self.layout, remarks);
         if row.last {
-            self.cut(row.bus, Stop::PacketEnd, remarks);
-        } else if self.streams[row.bus].bytes.len() > 2 * MAX_TEXT_PACKET_LEN {
-            self.cut(row.bus, Stop::BufferFull, remarks);
+            self.cut(row.stream, Stop::PacketEnd, remarks);
+        } else if self.streams[row.stream].bytes.len() > 2 * MAX_ROWS_PACKET_LEN {
+            self.cut(row.stream, Stop::BufferFull, remarks);
         }
-        let stream = &self.streams[row.bus];
-        if stream.bytes.len() > 2 * MAX_TEXT_PACKET_LEN {
+        let stream = &self.streams[row.stream];
+        if stream.bytes.len() > 2 * MAX_ROWS_PACKET_LEN {
             let cause = format!(
                 "the packet that begins here has no end within the limit of {} bytes",
-                2 * MAX_TEXT_PACKET_LEN
+                2 * MAX_ROWS_PACKET_LEN
             );
-            return Err(Place::Line(stream.marks[0].line).error(cause));
+            return Err(remarks.place(stream.marks[0].line).error(cause));
         }
         Ok(())
     }
@@ -137,7 +151,7 @@ impl Assembler {
     fn cut(&mut self, bus: usize, stop: Stop, remarks: &mut Remarks) {
         let mut stream = std::mem::take(&mut self.streams[bus]);
         let reserve = if stop == Stop::BufferFull {
-            MAX_TEXT_PACKET_LEN
+            MAX_ROWS_PACKET_LEN
         } else {
             0
         };
@@ -161,16 +175,20 @@ impl Assembler {
             if self.is_fragment(piece, stream.in_step, ending) {
                 piece.leave_unused(0, remarks);
                 let (first, last) = (piece.marks[0].line, piece.marks[piece.marks.len() - 1].line);
+                let last = remarks.place(last);
                 remarks.note(
-                    Place::Line(first),
+                    remarks.place(first),
                     format_args!(
-                        "not used: the {len} bytes from here to line {last} do not begin with {}",
+                        "not used: the {len} bytes from here to {last} do not begin with {}",
                         self.layout.lead.name()
                     ),
                 );
             } else {
                 let packet = self.packet(piece, ending, remarks);
-                self.packets.push_back(Packet { bus, ..packet });
+                self.packets.push_back(Packet {
+                    stream: bus,
+                    ..packet
+                });
             }
             stream.in_step = true;
             begin += len;
@@ -193,8 +211,15 @@ impl Assembler {
         let claimed = lead.claimed_len(bytes).filter(|_| score_at(0) >= PLAUSIBLE);
         let in_mid_row = claimed.and_then(|claimed| {
             let padded = claimed.max(lead.skip().0 + MIN_ETHERNET_LEN);
+            // Idle characters fill the gap before a preamble, which may begin in any lane.
+            let gap = if lead == Lead::Preamble {
+                claimed..bytes.len()
+            } else {
+                0..0
+            };
             [claimed, claimed + FCS_LEN, padded, padded + FCS_LEN]
                 .into_iter()
+                .chain(gap)
                 .find(|&at| at >= Bth::LEN && score_at(at) >= CONVINCING)
         });
         if self.framing == Framing::Offsets {
@@ -251,21 +276,29 @@ impl Assembler {
             (bytes, original_len) = (&bytes[..len], claimed);
             piece.leave_unused(len, remarks);
             remarks.note(
-                Place::Line(first.line),
+                remarks.place(first.line),
                 format_args!("only {len} of this packet's {claimed} bytes are read: {why}"),
             );
         }
         if claimed == 0 && ending.recording && self.framing == Framing::Signal {
             original_len += 1;
-            remarks.note(Place::Line(first.line), "the dump ends inside this packet");
+            remarks.note(
+                remarks.place(first.line),
+                "the dump ends inside this packet",
+            );
         }
         self.last_was_whole = claimed > 0 && piece.bytes.len() >= claimed;
+        let mut bytes = bytes.to_vec();
+        if self.layout.lacks_icrc && bytes.len() == original_len {
+            original_len += icrc::LEN;
+            bytes.resize(original_len, 0);
+        }
         Packet {
-            bytes: bytes.to_vec(),
+            bytes,
             original_len,
             line: first.line,
             time: first.time,
-            bus: 0,
+            stream: 0,
         }
     }
 
@@ -314,7 +347,7 @@ impl Stream {
         }
         if bytes.contains(&None) {
             remarks.note(
-                Place::Line(row.line),
+                remarks.place(row.line),
                 "valid bytes are X or Z; they are read as zero",
             );
         }

@@ -6,7 +6,9 @@
 use super::layout::Lead;
 use crate::capture::link_layer::{ETHER_TYPE_IPV4, ETHER_TYPE_IPV6, ETHERNET_HEADER_LEN};
 use crate::capture::source::Endian::Big;
-use crate::wire::{Bth, Frame, Icrc, ROCE_PORT, ROCE_V1_ETHERTYPE, Start, Vlan};
+use crate::wire::{
+    Bth, Frame, Icrc, Mtu, Position, ROCE_PORT, ROCE_V1_ETHERTYPE, Start, Vlan, icrc,
+};
 
 /// Few random bytes score this much.
 pub const PLAUSIBLE: u32 = 4;
@@ -89,6 +91,21 @@ pub fn icrc(bytes: &[u8], lead: Lead) -> Option<Icrc> {
     Frame::parse(bytes.get(skip..)?, start, ROCE_PORT)
         .roce()
         .map(|roce| roce.icrc())
+}
+
+/// Whether the length of a packet that begins at the BTH speaks for an ICRC (1) or against (-1).
+pub fn icrc_vote(bytes: &[u8]) -> i32 {
+    let fit = |bytes: &[u8]| {
+        let frame = Frame::parse(bytes, Start::Bth, ROCE_PORT);
+        let packet = frame.roce()?.packet().ok()?;
+        let (opcode, len) = (packet.opcode(), packet.payload_len);
+        Some(match packet.headers.reth {
+            _ if !opcode.operation().carries_payload() => len == 0,
+            Some(reth) if opcode.position() == Position::Only => reth.len as usize == len,
+            _ => Mtu::from_bytes(len as u64).is_some(),
+        })
+    };
+    fit(bytes).cmp(&fit(&[bytes, &[0; icrc::LEN]].concat())) as i32
 }
 
 fn ethernet(bytes: &[u8]) -> u32 {

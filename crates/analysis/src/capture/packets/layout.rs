@@ -1,10 +1,13 @@
 //! How printed bytes relate to the wire: their order, and the header that comes first.
 
+use super::row::{Keep, Row};
 use super::score::{FCS_LEN, MIN_ETHERNET_LEN};
-use super::syntax::{Keep, Row};
-use crate::capture::Record;
+use super::trial::Shape;
 use crate::capture::link_layer::{LinkLayer, claimed_len};
+use crate::capture::{Options, Record};
 use crate::wire::Start;
+
+const NO_ICRC: &str = "packets have no ICRC, as their lengths show";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Order {
@@ -114,9 +117,54 @@ pub struct Layout {
     /// Bit 0 of tkeep belongs to the byte that is sent last.
     pub keep_from_end: bool,
     pub lead: Lead,
+    /// The packets begin at the BTH and end with their pad. Zeros stand for the ICRC.
+    pub lacks_icrc: bool,
 }
 
 impl Layout {
+    /// What was guessed, and the option that overrides it.
+    pub fn sentences(self, shape: Shape, options: &Options) -> Vec<String> {
+        let order = match self.order {
+            Order::AsPrinted if !shape.has_lanes => None,
+            Order::AsPrinted => Some("each word has its first byte on the left"),
+            Order::RowReversed => Some("each line has its first byte on the right"),
+            Order::WordsReversed | Order::Reversed(_) => {
+                Some("each word has its first byte on the right")
+            }
+            Order::LastWordFirst => Some("each line has its first word on the right"),
+        };
+        let order = order.filter(|_| options.lane_order.is_none());
+        let lead = options.start.is_none().then(|| self.lead.name());
+        let sentences = [
+            order.map(|order| format!("{order} (--first-byte overrides this)")),
+            lead.map(|lead| format!("packets begin with {lead} (--starts-at overrides this)")),
+            (self.lacks_icrc).then(|| NO_ICRC.to_owned()),
+        ];
+        sentences.into_iter().flatten().collect()
+    }
+
+    /// The same for a bus of a waveform, in one sentence, and only where that is not the usual.
+    pub fn summary(self, shape: Shape, options: &Options) -> Option<String> {
+        let is_reversed = shape.has_lanes && shape.beat_len > 1 && self.order == Order::AsPrinted;
+        let lead = Some(self.lead).filter(|&lead| lead != Lead::Header(Start::Ethernet));
+        let parts = [
+            (is_reversed && options.lane_order.is_none()).then(|| {
+                "the first byte is in the top lane (--first-byte overrides this)".to_owned()
+            }),
+            (lead.filter(|_| options.start.is_none())).map(|lead| {
+                format!(
+                    "packets begin with {} (--starts-at overrides this)",
+                    lead.name()
+                )
+            }),
+            self.lacks_icrc.then(|| NO_ICRC.to_owned()),
+        ];
+        parts
+            .into_iter()
+            .flatten()
+            .reduce(|a, b| format!("{a}; {b}"))
+    }
+
     /// The valid bytes of a row in wire order; `None` for one that the simulator did not know.
     pub fn bytes(self, row: &Row) -> impl Iterator<Item = Option<u8>> {
         let len = row.bytes.len();
