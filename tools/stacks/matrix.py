@@ -144,8 +144,9 @@ def check_recordings(row: Row, softroce: Path, folder: Path) -> int:
     # Both ends record each packet.
     require(size >= 2 * (row.least or 0), f"the recordings have only {size} bytes")
     for path in recordings:
-        # libfabric connects from both sides at once, and rejects one.
-        allowed = ["--allow", "cm.rejected"] if "libfabric" in row.name else []
+        # libfabric connects from both sides at once, and rejects one. UCX's last WRITE may find its peer gone.
+        habits = {"libfabric": "cm.rejected", "ucx": "retry.exceeded", "nixl": "retry.exceeded"}
+        allowed = [f"--allow={rule}" for stack, rule in habits.items() if stack in row.name]
         report = subprocess.run([softroce, "check", *allowed, path], capture_output=True, text=True, check=False)
         require(report.returncode == 0, f"{path.name}: {report.stdout}{report.stderr}")
     return size

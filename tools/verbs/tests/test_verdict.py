@@ -2,6 +2,7 @@
 
 import signal
 import subprocess
+from pathlib import Path
 
 from test_loading import Shell
 from test_memory import build
@@ -18,6 +19,18 @@ HEAD = r"""
 #define PROBE OPEN ibv_reg_dmabuf_mr(pd, 0, 0, 0, -1, 0);
 int shared;
 void *race(void *unused) { shared++; return unused; }
+"""
+UNANSWERED = f"""
+import sys, types
+sys.path.append({str(Path(__file__).parent)!r})
+from test_explanations import *
+case = Case()
+case.setUp()
+qp, source = case.qp(), MR(case.pd, 8, 0)
+case.connect(qp, types.SimpleNamespace(qp_num=0x3F0000), ah_attr=path("0000:" * 5 + "ffff:7f00:0001"), timeout=8)
+data = [SGE(source.buf, int(sys.argv[1]), source.lkey)]
+qp.post_send(SendWR(opcode=e.IBV_WR_RDMA_WRITE, num_sge=1, sg=data))
+assert case.completion().status == e.IBV_WC_RETRY_EXC_ERR
 """
 VALGRIND = "valgrind --quiet --error-exitcode=99 --fair-sched=yes"
 
@@ -60,6 +73,11 @@ class Verdicts(Programs):
         done = self.shell(f"softroce run -- sh -c './program; {self.writer}; exit 5'")
         self.assertRegex(done.stderr, "^softroce: earlier.*ibv_reg_dmabuf_mr.*\n$")
         self.assertEqual(done.returncode, 5)
+
+    def test_an_unanswered_write_is_held_back_only_if_it_is_empty(self):
+        for length, is_shown in [(0, False), (8, True)]:
+            done = self.shell(f"softroce run -- sh -c '{self.writer}; /usr/bin/python3 - {length}'", input=UNANSWERED)
+            self.assertEqual((done.returncode, "RETRY_EXC_ERR" in done.stderr), (0, is_shown), done.stderr)
 
 
 class Processes(Shell):

@@ -10,7 +10,9 @@ use softroce_proto::transport::{Completion, CqId, Notify};
 
 use super::{CompChannel, Context, depths, limits};
 use crate::abi::*;
-use crate::failure::{Result, at_most, call, explain, given, invalid, object, status, unsupported};
+use crate::failure::{
+    Result, at_most, call, explain, given, hold, invalid, object, status, unsupported,
+};
 use crate::object::{Ref, SpinLock, Users};
 use crate::queue::Unacknowledged;
 
@@ -101,7 +103,11 @@ impl Cq {
             {
                 // A flush follows from something that was explained, or that the program did.
                 if completion.status != Status::Flushed {
-                    driver.why_failed(&completion).into_iter().for_each(explain);
+                    // UCX ends with such a WRITE, which may find the peer gone.
+                    let is_probe =
+                        completion.was_empty_write && completion.status == Status::RetryExceeded;
+                    let tell = if is_probe { hold } else { explain };
+                    driver.why_failed(&completion).into_iter().for_each(tell);
                 }
                 take(count, &completion);
                 count += 1;

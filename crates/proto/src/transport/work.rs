@@ -242,6 +242,8 @@ pub struct Completion {
     pub srq: Option<SrqId>,
     /// Nanoseconds by the owner's clock, once [`CompletionQueue::stamp`](super::CompletionQueue::stamp) has set it.
     pub timestamp: u64,
+    /// A WRITE of no bytes has failed, so no data is lost.
+    pub was_empty_write: bool,
 }
 
 impl Completion {
@@ -260,6 +262,7 @@ impl Completion {
             slots: 0,
             srq: None,
             timestamp: 0,
+            was_empty_write: false,
         }
     }
 

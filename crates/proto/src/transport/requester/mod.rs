@@ -20,7 +20,7 @@ use work::Work;
 
 use super::group::Group;
 use super::qp::Core;
-use super::{Completion, Event, QpErrorKind, SendRequest, Settings, VerbError};
+use super::{Action, Completion, Event, QpErrorKind, SendRequest, Settings, VerbError};
 use crate::rules::{QpState, Status, Violation};
 use crate::wire::Psn;
 
@@ -222,7 +222,9 @@ impl Requester {
             let (id, kind) = (work.request.id, work.request.action.kind());
             self.slots.hold(group);
             if let Some((status, violation)) = work.failure {
-                let failure = Completion::failure(id, qp.qpn, kind, status, Some(violation));
+                let mut failure = Completion::failure(id, qp.qpn, kind, status, Some(violation));
+                failure.was_empty_write =
+                    work.len == 0 && matches!(work.request.action, Action::Write(_));
                 group.complete_failed(qp.config.send_cq, self.slots.hand_to(failure));
                 return Err(violation);
             }
