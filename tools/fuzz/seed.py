@@ -47,7 +47,7 @@ def seeds() -> Iterator[tuple[str, bytes]]:
         for source in sorted({frame[26:30] for frame in frames}):
             own = [frame for frame in frames if frame[26:30] == source]
             packets = [frame[42:-4] for frame in own if frame[23] == 17]
-            for setup in range(4):
+            for setup in [*range(4), *range(8, 32, 8)]:
                 yield "frames", bytes([setup]) + framed(packets)
                 yield "frames", bytes([setup + 4]) + framed(own)
             yield "handshakes", b"\x20" + b"".join(f[34 + 4 * (f[46] >> 4) :] for f in own if f[23] == 6)

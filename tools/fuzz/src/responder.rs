@@ -1,4 +1,4 @@
-//! The whole responder with its reports: adoption, CM, its own IP stack, faults and root causes.
+//! The whole responder with its reports: adoption, CM, its own IP stack, faults, streams and root causes.
 
 use std::time::Duration;
 
@@ -20,15 +20,25 @@ pub fn run(data: &[u8]) {
         "--suite --pattern counter --profile connectx",
     ];
     let setup = setups[usize::from(choice % 4)];
+    let has_address = setup.contains("--ip") && choice & 4 != 0;
+    let stream = match choice >> 3 & 7 {
+        1 => "--stream messages",
+        2 => "--stream frames,metadata=16",
+        3 => "--stream frames,size=600,metadata=16,slots=3,va=0",
+        4 if has_address => "--handshake feroce",
+        5 if has_address => "--handshake holoscan,size=600",
+        6 if has_address => "--handshake coyote",
+        _ => "",
+    };
     let options = Vec::from_iter(
-        format!("--max-memory 4M {setup}")
+        format!("--max-memory 4M --deliver-buffer 64K {setup} {stream}")
             .split_whitespace()
             .map(str::to_owned),
     );
     // At the BTH, every packet gets a right ICRC.
     let start = if choice & 4 == 0 { "bth" } else { "ethernet" };
     let (mut responder, mut now) = (
-        softroce::cli::simulator(&options, start).unwrap(),
+        softroce::cli::simulator_with_frames(&options, start).unwrap(),
         Duration::ZERO,
     );
     while let Some(([pause, high, low], rest)) = data.split_first_chunk() {
