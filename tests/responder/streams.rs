@@ -8,11 +8,12 @@ use std::time::Duration;
 use rustix::fs::{CWD, Mode, OFlags, mkfifoat, open};
 use rustix::process::Signal;
 use softroce::offline::Capture;
+use softroce_proto::endpoint::stack::own_mac;
 use softroce_proto::wire::{Headers, Opcode, Psn, Qpn};
 use softroce_testing::namespace::{in_namespace, ip, until, veth};
 use tempfile::TempDir;
 
-use crate::bench::{DECLARED, Responder, Sender, errors, wire_up};
+use crate::bench::{DECLARED, OURS, Responder, Sender, errors, wire_up};
 
 const TIMEOUT: Option<Duration> = Some(Duration::from_secs(60));
 const CORE: [u8; 4] = [198, 18, 0, 2];
@@ -84,6 +85,7 @@ fn a_coyote_client_gets_our_numbers_and_passes_its_barriers() {
             assert_eq!((word(0), word(24)), (0xc612_0001, 4096));
             let va = u64::from(word(20)) << 32 | u64::from(word(16));
             let mut sender = Sender::new();
+            sender.envelope.destination_mac = own_mac(OURS.into());
             sender.send(&sender.write_frame(word(4), word(8), va, word(12), b"data"));
             assert_eq!(sender.gets_ack(word(8)).bth.dest_qpn, Qpn::new(0x40));
             assert_eq!(errors(&responder.stop()), [""; 0]);

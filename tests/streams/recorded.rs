@@ -1,7 +1,8 @@
-//! The recorded traffic of FERoCE and of Holoscan's sensor bridge.
+//! The recorded traffic of FERoCE, of Holoscan's sensor bridge and of rxe.
 
 use std::fs::File;
-use std::path::PathBuf;
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
 
 use serde_json::json;
 use softroce::offline::Capture;
@@ -18,11 +19,15 @@ fn capture(name: &str) -> PathBuf {
 }
 
 fn frames_of_the_core(name: &str) -> Vec<Vec<u8>> {
-    let file = File::open(capture(name)).unwrap();
+    frames_from(CORE, &capture(name))
+}
+
+fn frames_from(source: [u8; 4], path: &Path) -> Vec<Vec<u8>> {
+    let file = File::open(path).unwrap();
     let (mut reader, mut frames) = (Reader::open(file, &Options::default()).unwrap(), Vec::new());
     while let Some(record) = reader.next_record().unwrap() {
         let ip = Frame::parse(record.bytes, Start::Ethernet, ROCE_PORT).ip;
-        if ip.is_some_and(|ip| ip.source == std::net::IpAddr::from(CORE)) {
+        if ip.is_some_and(|ip| ip.source == IpAddr::from(source)) {
             frames.push(record.bytes.to_vec());
         }
     }
@@ -108,5 +113,21 @@ fn check_learns_the_numbers_from_the_set_up() {
         );
         let report = Capture::file(capture(name)).replay().unwrap();
         assert!(report.passed(), "{report}");
+    }
+}
+
+#[test]
+fn the_messages_of_rxe_are_delivered_on_every_transport() {
+    for (name, count, len) in [
+        ("send_bw", 5, 3001),
+        ("write_bw_uc", 5, 3001),
+        ("ud_pingpong", 5, 1024),
+        ("write_bw_loss", 12, 4096),
+    ] {
+        let path = repository(&format!("fixtures/rxe/{name}.pcap"));
+        let ended = Bench::run("--deliver @/frames", frames_from([198, 18, 0, 3], &path));
+        ended.says(&format!("{count} frames whole, 0 damaged, 0 lost"));
+        let lens = Vec::from_iter(ended.frames().iter().map(|it| it.1.len()));
+        assert_eq!(lens, vec![len; count], "{name}");
     }
 }

@@ -125,11 +125,19 @@ fn a_sender_is_adopted_from_its_first_good_packet_only() {
     target.executes(&write(100));
     assert_eq!(target.answers()[0].bth.dest_qpn, QPN);
     target.gives(&write(105), Outcome::Naked, Some(Rule::PsnAhead));
-    target.gives(
-        &frame_of(request(Opcode::WRITE_ONLY, 101, 8, 8), 8),
-        Outcome::Naked,
-        Some(Rule::RkeyUnknown),
-    );
+}
+
+#[test]
+fn further_keys_are_adopted_unless_a_recording_says_otherwise() {
+    for (adopts_one_key, outcome, rule) in [
+        (false, Outcome::Executed, None),
+        (true, Outcome::Naked, Some(Rule::RkeyUnknown)),
+    ] {
+        let mut target = target_with(Declared::default(), |it| it.adopts_one_key = adopts_one_key);
+        target.executes(&write(100));
+        let other_key = frame_of(request(Opcode::WRITE_ONLY, 101, 8, 8), 8);
+        target.gives(&other_key, outcome, rule);
+    }
 }
 
 #[test]

@@ -30,11 +30,15 @@ impl<'a> Trial<'a> {
     fn new(mistakes: &'a [Mistake], rng: &mut Rng) -> Trial<'a> {
         let needs = |sign| mistakes.iter().any(|mistake| mistake.needs(sign));
         let is_v6 = needs('6') || !needs('4') && rng.bool();
-        let [mut scene, earlier] = [(); 2].map(|()| Scene::over(is_v6, rng));
+        let [mut scene, mut earlier] = [(); 2].map(|()| Scene::over(is_v6, rng));
         // A wrong start that is a few PSNs ahead looks like loss.
         scene.client.psn = Psn::new(rng.u32(0x1000..0xff_0000));
         // Its decimal digits fit the field, and swapping its bytes changes it.
         scene.server.qpn = Qpn::new(rng.u32(0x1_0100..1_000_000) | 0x20);
+        // A stale address that is near the new region may well be in it.
+        if earlier.server.va.abs_diff(scene.server.va) < 1 << 33 {
+            earlier.server.va -= 1 << 40;
+        }
         let is_declared = needs('!') || !needs('<') && rng.u8(..3) == 0;
         let mut trial = Trial {
             mistakes,
