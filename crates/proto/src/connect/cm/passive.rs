@@ -65,7 +65,11 @@ impl Manager {
         Rep {
             local_id: id,
             remote_id: req.local_id,
-            ece_vendor: offer.ece.vendor,
+            // A client with a QP of rdma_cm's fails on any vendor but its own, or none.
+            ece_vendor: match offer.ece.vendor {
+                0 => 0,
+                _ => req.ece_vendor,
+            },
             starting_psn: offer.receive_psn,
             // The peer issues this many unchecked, so more than it asked for can fail its device.
             responder_resources: offer

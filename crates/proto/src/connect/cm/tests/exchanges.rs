@@ -59,6 +59,27 @@ fn changed(mut transmit: Transmit, change: impl Fn(&mut Req)) -> Transmit {
 }
 
 #[test]
+fn ece_options_reach_the_peer_and_the_rep_names_the_vendor_of_the_req() {
+    let with = |vendor, options| Offer {
+        ece: Ece { vendor, options },
+        ..offer(0x11)
+    };
+    let (mut client, mut server) = (Manager::new(Config::new(1)), listener(Config::new(2)));
+    client.connect(START, ROUTE, with(0x15b3, 7)).unwrap();
+    server.take(client.sent("REQ")).unwrap();
+    let Some(Event::Requested(request, asked)) = server.poll_event() else {
+        panic!("no request");
+    };
+    assert_eq!(asked.peer_ece, with(0x15b3, 7).ece);
+    server.accept(START, request.id, with(0xabc, 2)).unwrap();
+    client.take(server.sent("REP")).unwrap();
+    let Some(Event::Accepted { attributes, .. }) = client.poll_event() else {
+        panic!("no response");
+    };
+    assert_eq!(attributes.peer_ece, with(0x15b3, 2).ece);
+}
+
+#[test]
 fn a_silent_peer_gets_sixteen_reqs() {
     let (mut client, id, req) = requesting();
     for _ in 1..16 {
