@@ -58,6 +58,8 @@ def tools(conda: Path) -> Iterator[Row]:
     for kind in ["rc", "uc", "ud", "srq"]:
         line = f"{conda}/ibv_{kind}_pingpong -g 1 -n 100 -s 1024"
         yield Row(f"conda ibv_{kind}_pingpong", f"{line} 127.0.0.1", "usec/iter", 100 * 1024, line, ":18515")
+    line = f"{conda}/ibv_rc_pingpong -g 1 -n 100 -s 1024 -t"
+    yield Row("conda timestamps", f"{line} 127.0.0.1", "Max receive.* cycles = [1-9]", 1024, line, ":18515")
     line = f"{conda}/ibv_xsrq_pingpong -g 1 -n 100 -s 1024"
     # Its server sends without waiting for the client's RTR.
     yield Row("conda ibv_xsrq_pingpong", f"{line} 127.0.0.1", "success", 100 * 1024, line, ":18515", names="not-ready")

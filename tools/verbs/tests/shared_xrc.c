@@ -65,7 +65,7 @@ static struct ibv_qp *open_target(struct ibv_xrcd *xrcd) {
 
 static void connect_to(struct ibv_qp *qp, uint32_t peer) {
     struct ibv_qp_attr attr = {.qp_state = IBV_QPS_INIT, .port_num = 1, .qp_access_flags = ALL, .path_mtu = IBV_MTU_1024,
-        .dest_qp_num = peer, .timeout = 16, .retry_cnt = 7, .rnr_retry = 7, .min_rnr_timer = 12, .max_rd_atomic = 8,
+        .dest_qp_num = peer, .timeout = 19, .retry_cnt = 7, .rnr_retry = 7, .min_rnr_timer = 12, .max_rd_atomic = 8,
         .max_dest_rd_atomic = 8, .ah_attr = {.is_global = 1, .port_num = 1, .grh = {.sgid_index = 1, .hop_limit = 64}}};
     ibv_query_gid(context, 1, 1, &attr.ah_attr.grh.dgid);
     assert(!ibv_modify_qp(qp, &attr, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
@@ -211,7 +211,7 @@ int main(int argc, char **argv) {
     if (role != SENDER) prctl(PR_SET_PDEATHSIG, SIGKILL);
     context = ibv_open_device(*ibv_get_device_list(NULL));
     pd = ibv_alloc_pd(context);
-    cq = ibv_create_cq(context, ROUNDS, NULL, NULL, 0);
+    cq = ibv_create_cq(context, 4 * ROUNDS, NULL, NULL, 0);
     mr = ibv_reg_mr(pd, &memory, sizeof memory, ALL);
     if (role == SENDER) sender(receivers);
     else receiver(role);
