@@ -152,6 +152,14 @@ impl Manager {
         rep: &Rep,
     ) -> Result<Event, Objection> {
         self.check_peer_qp(arrival.now, connection.peer, rep.guid, connection.peer_qpn)?;
+        // The ACK timeout includes this, and the usual 134 ms are too long to simulate.
+        let target_ack_delay = rep
+            .target_ack_delay
+            .min(self.pace.scale_code(rep.target_ack_delay));
+        let rep = &Rep {
+            target_ack_delay,
+            ..*rep
+        };
         // Its depth is accepted even if it is more than we offered, as a stock perftest server's is.
         let mut attributes = qp_attributes(&connection.req, rep)?.active;
         attributes.max_rd_atomic = attributes.max_rd_atomic.min(self.config.read_depth);

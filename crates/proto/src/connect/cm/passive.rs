@@ -80,7 +80,7 @@ impl Manager {
                 .initiator_depth
                 .min(depth)
                 .min(req.responder_resources),
-            target_ack_delay: ACK_DELAY,
+            target_ack_delay: self.pace.scale_code(ACK_DELAY),
             failover: if has_alternate {
                 FAILOVER_UNSUPPORTED
             } else {

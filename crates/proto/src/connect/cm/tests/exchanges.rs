@@ -477,3 +477,22 @@ fn on_a_simulated_bus_an_unanswered_req_ends_within_its_pace() {
     // On the wall clock it is 87 s.
     assert!(now < Duration::from_millis(200), "{now:?}");
 }
+
+#[test]
+fn on_a_simulated_bus_the_ack_delay_of_a_rep_follows_the_pace() {
+    let (mut client, mut server) = (Manager::new(Config::new(1)), listener(Config::new(2)));
+    client.pace.unit = Some(Duration::from_nanos(32_768));
+    let route = Route {
+        ack_timeout: 8,
+        ..ROUTE
+    };
+    client.connect(START, route, offer(0x11)).unwrap();
+    server.take(client.sent("REQ")).unwrap();
+    let id = server.requested().id;
+    server.accept(START, id, offer(0x22)).unwrap();
+    client.take(server.sent("REP")).unwrap();
+    let Some(Event::Accepted { attributes, .. }) = client.poll_event() else {
+        panic!("the REP is good");
+    };
+    assert_eq!(attributes.timeout, 9);
+}
