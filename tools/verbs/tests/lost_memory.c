@@ -4,6 +4,7 @@
 #include <assert.h>
 #include <dlfcn.h>
 #include <infiniband/verbs.h>
+#include <malloc.h>
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdio.h>
@@ -152,6 +153,18 @@ int main(int count, char **words) {
             start = malloc(len);
             assert(ibv_reg_mr(pd, start, len, ALL));
         }
+    }
+    // The block is at the top of the heap, which shrinks once a larger one has pushed it out of the quarantine.
+    if (IS("free-and-trim")) {
+        assert(mallopt(M_MMAP_THRESHOLD, 32 << 20));
+        char *larger = malloc(17 << 20);
+        assert(ibv_reg_mr(pd, larger, 1, ALL));
+        start = malloc(2 << 20);
+        at = (uintptr_t)start + (1 << 20);
+        mr = ibv_reg_mr(pd, (void *)at, page, ALL);
+        free(start);
+        free(larger);
+        assert((uintptr_t)sbrk(0) < at);
     }
     // A registration cache patches what dlsym gives, and must get the function that glibc itself calls.
     if (IS("dlsym")) assert(dlsym(RTLD_DEFAULT, "munmap") == dlsym(dlopen("libc.so.6", RTLD_LAZY), "munmap"));

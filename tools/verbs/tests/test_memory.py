@@ -23,6 +23,7 @@ CAUSES = {
     "no-access": "protected",
     "free": "freed",
     "free-large": "freed",
+    "free-and-trim": "freed",
     "realloc": "freed",
     "realloc-large": "freed",
 }

@@ -10,7 +10,7 @@ use std::ffi::{CStr, c_void};
 use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::ptr;
-use std::sync::atomic::{AtomicBool, AtomicPtr, Ordering::*};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicUsize, Ordering::*};
 
 use softroce_proto::sync::Mutex;
 
@@ -116,8 +116,27 @@ unsafe fn release(block: *mut c_void) {
         }
         let free: Option<unsafe extern "C" fn(*mut c_void)> =
             std::mem::transmute(FREE.load(Relaxed));
-        free.inspect(|free| free(block));
+        free.inspect(|free| shrinking_heap(|| free(block)));
     }
+}
+
+/// Runs a call that may give the top of the heap back to the kernel, with blocks that have left the quarantine.
+#[inline]
+fn shrinking_heap<T>(call: impl FnOnce() -> T) -> T {
+    unsafe extern "C" {
+        /// What `sbrk(0)` returns. Registration caches patch that function.
+        safe static __curbrk: AtomicUsize;
+    }
+    let before = __curbrk.load(Relaxed);
+    let result = call();
+    // A page that had no freed block belongs to a region that another thread has only just registered.
+    mark(&(__curbrk.load(Relaxed)..before), |marks| {
+        match marks & PARTLY_FREED {
+            0 => marks,
+            _ => marks | FREED,
+        }
+    });
+    result
 }
 
 unsafe extern "C" fn tracked_free(block: *mut c_void) {
@@ -140,7 +159,7 @@ unsafe extern "C" fn tracked_realloc(block: *mut c_void, len: usize) -> *mut c_v
     unsafe {
         let realloc = next!(realloc: Realloc);
         match registered(block) {
-            None => realloc(block, len),
+            None => shrinking_heap(|| realloc(block, len)),
             Some(_) if len == 0 => {
                 tracked_free(block);
                 ptr::null_mut()
