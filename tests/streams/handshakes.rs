@@ -234,3 +234,69 @@ fn a_refused_register_fails_the_handshake() {
     let log = bench.responder.take_log();
     assert!(log.contains("register 0x200030c with error 0x03"), "{log}");
 }
+
+#[test]
+fn a_feroce_core_may_open_and_close_the_queue_pair_itself() {
+    let (mut bench, _) = begin("feroce,op=none");
+    let ask = |bench: &mut Bench, flags: u8| {
+        let own = [&[flags, 0, 0, 1, 0][..], &[0; 16], &CORE].concat();
+        let request = [&own[..], &[0; 20], &HOST, &[0x43, 0x22], &[0; 13]].concat();
+        let due = bench.receive(&datagram(34661, 0x4321, &request));
+        let frame = Frame::parse(&due[0], Start::Ethernet, ROCE_PORT);
+        let reply = Message::in_frame(&frame).unwrap();
+        assert_eq!((reply.to.port(), reply.bytes[0]), (0x4322, flags | 0x30));
+        reply.bytes.to_vec()
+    };
+    let reply = ask(&mut bench, 0x03);
+    assert_eq!(ask(&mut bench, 0x03), reply);
+    let mut sender = Sender {
+        transport: Transport::Rc,
+        qpn: number(&reply[1..5]) as u32,
+        psn: number(&reply[5..9]) as u32,
+        rkey: number(&reply[9..13]) as u32,
+    };
+    let mut write = || sender.message(Some(number(&reply[13..21])), b"data", None);
+    assert_eq!(bench.receive(&write()[0]).len(), 1);
+    ask(&mut bench, 0x09);
+    assert!(bench.receive(&write()[0]).is_empty());
+    bench.finish().says("1 executed").says("qpn.unknown");
+}
+
+#[test]
+fn check_learns_the_numbers_of_coyote() {
+    let segment = |(from, to): ([u8; 4], [u8; 4]), ports: (u16, u16), qpn: u32| {
+        let address = u32::from_be_bytes(from);
+        let numbers = [address, qpn, 0x123, 7 * qpn, 0x7000, 0, 4096];
+        let mut record = Vec::from_iter(numbers.into_iter().flat_map(u32::to_le_bytes));
+        record.extend(format!("{address:08x}").repeat(4).bytes());
+        record.resize(64, 0);
+        let mut frame = Vec::new();
+        let builder = PacketBuilder::ethernet2([2, 0, 0, 0, 0, from[3]], [2, 0, 0, 0, 0, to[3]]);
+        let builder = builder.ipv4(from, to, 64).tcp(ports.0, ports.1, 1, 1024);
+        builder.ack(1).write(&mut frame, &record).unwrap();
+        frame
+    };
+    for (rkey, va, error) in [
+        (7 * 0x11, 0x7000, None),
+        (7 * 0x40, 0x7000, Some("rkey.own-side")),
+        (7 * 0x11, 0x7ffe, Some("va.out-of-range")),
+    ] {
+        let mut sender = Sender::on(Transport::Rc);
+        (sender.psn, sender.rkey) = (0x123, rkey);
+        let frames = [
+            segment((CORE, HOST), (40000, 18488), 0x40),
+            segment((HOST, CORE), (18488, 40000), 0x11),
+            sender.message(Some(va), b"data", None).remove(0),
+        ];
+        let dump = frames.map(hex::encode).join("\n") + "\n";
+        let report = Capture::bytes(dump.as_bytes()).check().unwrap();
+        assert!(
+            report.to_string().contains("the Coyote handshake"),
+            "{report}"
+        );
+        assert!(
+            error.map_or(report.passed(), |id| report.has(id)),
+            "{report}"
+        );
+    }
+}
