@@ -490,14 +490,3 @@ fn vantage(frame: &Frame<'_>) -> u16 {
     });
     u16::from_be_bytes([frame.ip.map_or(0, |ip| ip.hop_limit), source])
 }
-
-impl Packets {
-    fn count(&mut self, icrc: Icrc) {
-        self.roce += 1;
-        match icrc {
-            Icrc::Good => self.icrc_good += 1,
-            Icrc::Bad { .. } => self.icrc_bad += 1,
-            Icrc::Unchecked => self.icrc_unchecked += 1,
-        }
-    }
-}

@@ -7,7 +7,7 @@ use bytes::Bytes;
 
 use super::{Path, Place};
 use crate::rules::{Cause, Evidence, Rule, Severity, Status};
-use crate::wire::{Nak, Qpn, Start};
+use crate::wire::{Icrc, Nak, Qpn, Start};
 
 /// All that the analyser has found.
 #[derive(Clone, Debug, Default)]
@@ -52,6 +52,15 @@ pub struct Packets {
 }
 
 impl Packets {
+    pub(super) fn count(&mut self, icrc: Icrc) {
+        self.roce += 1;
+        match icrc {
+            Icrc::Good => self.icrc_good += 1,
+            Icrc::Bad { .. } => self.icrc_bad += 1,
+            Icrc::Unchecked => self.icrc_unchecked += 1,
+        }
+    }
+
     /// Whether the headers, at least, of one RoCE packet were checked.
     pub fn has_judged(&self) -> bool {
         self.readable > 0
