@@ -300,6 +300,13 @@ fn the_responder_serves_a_design_until_the_simulation_ends() {
 }
 
 #[test]
+fn a_short_frame_is_padded_as_on_a_wire() {
+    let mut requester = requester(&format!("{DESIGN} --ip 198.18.0.1 {QP}"), "ethernet");
+    let arp = requester.transmit(Duration::ZERO).unwrap();
+    assert_eq!((&arp[12..14], &arp[42..]), (&[8, 6][..], &[0; 18][..]));
+}
+
+#[test]
 fn the_requester_has_every_operation() {
     for (start, numbers) in [("ethernet", QP), ("ip", QP), ("bth", QP), ("ethernet", "")] {
         let design = responder(&format!("--ip {DESIGN} {numbers} {REGION}"), start);

@@ -115,7 +115,7 @@ impl Link for BusLink {
         check_fits(frame, mtu)?;
         if let Some(bytes) = state.headers.remove(frame) {
             state.is_busy = true;
-            (self.outbox)(bytes);
+            (self.outbox)(&bytes);
         }
         Ok(1)
     }

@@ -1,8 +1,12 @@
 //! A simulator's bus, whose frames may lack the lower headers.
 
+use std::borrow::Cow;
 use std::net::IpAddr;
 
 use crate::wire::{Envelope, Frame, Mac, Start};
+
+/// Without the FCS.
+const MIN_ETHERNET_LEN: usize = 60;
 
 /// Turns a bus's frames into Ethernet frames and back.
 #[derive(Clone, Debug)]
@@ -56,18 +60,23 @@ impl LowerHeaders {
     }
 
     /// What the design gets of a frame of ours. `None` if the bus cannot carry it.
-    pub fn remove<'a>(&mut self, whole: &'a [u8]) -> Option<&'a [u8]> {
+    pub fn remove<'a>(&mut self, whole: &'a [u8]) -> Option<Cow<'a, [u8]>> {
         if self.start == Start::Ethernet {
-            return Some(whole);
+            // On a wire the NIC pads, and a design's MAC may drop what is shorter.
+            let mut frame = Cow::from(whole);
+            if whole.len() < MIN_ETHERNET_LEN {
+                frame.to_mut().resize(MIN_ETHERNET_LEN, 0);
+            }
+            return Some(frame);
         }
         let frame = Frame::parse(whole, Start::Ethernet, self.envelope.destination_port);
         let ip = frame.ip?;
         if self.start != Start::Bth {
-            return Some(&whole[ip.offset..]);
+            return Some(whole[ip.offset..].into());
         }
         let packet = frame.roce()?.transport();
         // The response comes from where the request went.
         (self.envelope.source, self.envelope.destination) = (ip.destination, ip.source);
-        Some(packet)
+        Some(packet.into())
     }
 }
