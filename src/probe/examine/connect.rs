@@ -145,6 +145,9 @@ impl<'a> Connector<'a> {
             raw.find_way(peer.gid)?;
         }
         let (own_mac, hop, slot, is_on_udp) = raw.with(|driver| {
+            if driver.endpoint.pace().unit.is_some() {
+                driver.endpoint.management.manager.use_short_timeouts();
+            }
             let network = &driver.endpoint.network;
             let is_remote = !network.is_own(peer.gid) || network.slot.is_none();
             let is_on_udp = matches!(network.medium(), Medium::Udp) && is_remote;

@@ -15,13 +15,19 @@ const PERMISSIVE_LID: u16 = 0xffff;
 const HOP_LIMIT: u8 = 64;
 
 impl Manager {
+    /// For one that connects many times to a simulated design. Hardware responds at once, and may
+    /// ignore REQs after each connection for as long as our REQ's timeout.
+    pub fn use_short_timeouts(&mut self) {
+        self.timeouts = [6, 2];
+    }
+
     /// Sends a REQ. [`Event::Accepted`] or [`Event::Ended`] follows.
     pub fn connect(&mut self, now: Duration, route: Route, offer: Offer) -> Result<CommId, Error> {
         let (mut connection, header) = self.open(route.source, route.destination, route.space)?;
         self.check_mtu(route.mtu)?;
         connection.qpn = offer.qpn;
-        connection.retransmit_after += 2 * time(self.pace.scale_code(PACKET_LIFETIME));
-        let response_timeout = self.pace.scale_code(RESPONSE_TIMEOUT);
+        let [response_timeout, lifetime] = self.timeouts.map(|code| self.pace.scale_code(code));
+        connection.retransmit_after = time(response_timeout) + 2 * time(lifetime);
         connection.req = Req {
             local_id: connection.id,
             service: connection.service,

@@ -75,6 +75,8 @@ pub struct Manager {
     config: Config,
     /// Scales the timeouts that we choose.
     pub pace: Pace,
+    /// The response timeout of our REQs, and the packet lifetime.
+    timeouts: [u8; 2],
     rng: fastrand::Rng,
     guid: u64,
     listeners: HashSet<Listen>,
@@ -88,6 +90,7 @@ impl Manager {
         let mut rng = fastrand::Rng::with_seed(config.seed);
         Manager {
             config,
+            timeouts: [RESPONSE_TIMEOUT, PACKET_LIFETIME],
             pace: Pace::default(),
             // A locally administered EUI-64, which no vendor's device has.
             guid: 0x02 << 56 | rng.u64(..1 << 56),
