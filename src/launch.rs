@@ -13,18 +13,19 @@ use std::sync::Arc;
 
 use softroce_io::{Place, Runtime, Sharing};
 
-use crate::connect::spec::{BenchSpec, FaultSpec};
+use crate::connect::spec::{BenchSpec, FaultSpec, parse_mtu};
 use crate::endpoint::framer::Marking;
 use crate::link::Share;
 use crate::report::live::Recorder;
 use crate::verbs::raw::{Driver, RawDevice};
 use crate::verbs::{Device, DeviceOptions};
-use crate::wire::{Mac, Psn};
+use crate::wire::{Mac, Mtu, Psn};
 
 const INTERFACE: &str = "SOFTROCE_IFACE";
 const SIMULATOR: &str = "SOFTROCE_SIM";
 const ADDRESS: &str = "SOFTROCE_IP";
 const PEER_MAC: &str = "SOFTROCE_PEER_MAC";
+const MTU: &str = "SOFTROCE_MTU";
 const QUIET: &str = "SOFTROCE_QUIET";
 const OFFLOAD: &str = "SOFTROCE_OFFLOAD";
 const JSON: &str = "SOFTROCE_JSON";
@@ -43,6 +44,7 @@ pub struct Launch {
     /// Of our own, in place of the kernel's.
     pub(crate) address: Option<IpAddr>,
     pub(crate) peer_mac: Option<Mac>,
+    pub(crate) mtu: Option<Mtu>,
     pub quiet: bool,
     pub(crate) offload: bool,
     pub(crate) json: Option<PathBuf>,
@@ -87,6 +89,8 @@ impl Launch {
             simulator: value(SIMULATOR).map(PathBuf::from),
             address: parsed(ADDRESS, text(ADDRESS))?,
             peer_mac: parsed(PEER_MAC, text(PEER_MAC))?,
+            mtu: (text(MTU).as_deref().map(parse_mtu).transpose())
+                .map_err(|why| format!("{MTU}: {why}"))?,
             quiet: is_on(QUIET),
             offload: is_on(OFFLOAD),
             json: value(JSON).map(PathBuf::from),
@@ -105,6 +109,7 @@ impl Launch {
             (SIMULATOR, self.simulator.clone().map(OsString::from)),
             (ADDRESS, self.address.map(|it| it.to_string().into())),
             (PEER_MAC, self.peer_mac.map(|it| it.to_string().into())),
+            (MTU, self.mtu.map(|it| it.to_string().into())),
             (QUIET, self.quiet.then(|| "1".into())),
             (OFFLOAD, self.offload.then(|| "1".into())),
             (JSON, self.json.clone().map(OsString::from)),
@@ -152,6 +157,9 @@ impl Launch {
                 .map_err(|problem| problem.to_string())?,
         };
         let mut driver = (options.driver(link.attachment, &link.runtime)).map_err(words)?;
+        if let Some(limit) = self.mtu {
+            driver.limit_mtu(limit);
+        }
         driver.inject(&self.bench());
         let (json, pcap) = (self.json.as_deref(), self.pcap.as_deref());
         if json.or(pcap).is_some() {
@@ -212,6 +220,7 @@ mod tests {
             simulator: Some("/a b.sock".into()),
             address: Some([198, 18, 0, 1].into()),
             peer_mac: Some(Mac([2, 0, 0, 0, 0, 1])),
+            mtu: Some(Mtu::Mtu1024),
             quiet: true,
             offload: true,
             json: Some("a b.jsonl".into()),

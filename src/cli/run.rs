@@ -24,7 +24,7 @@ use crate::connect::spec;
 use crate::endpoint::framer::Marking;
 use crate::launch::Launch;
 use crate::link::Interface;
-use crate::wire::Mac;
+use crate::wire::{Mac, Mtu};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -43,6 +43,10 @@ pub struct Args {
     /// The peer's MAC, if it answers no ARP
     #[arg(long, value_name = "MAC", requires = "place")]
     mac: Option<Mac>,
+
+    /// The port's path MTU, for a design that takes less than 4096. Programs that use CM ask for it
+    #[arg(long, value_name = "BYTES", value_parser = spec::parse_mtu, requires = "sim")]
+    mtu: Option<Mtu>,
 
     /// Send by segmentation offload: faster, but with a UDP checksum, which is untested on a ConnectX
     #[arg(long, requires = "iface")]
@@ -90,6 +94,7 @@ pub fn run(args: Args) -> Outcome {
         simulator: args.sim.map(std::path::absolute).transpose()?,
         address: args.ip,
         peer_mac: args.mac,
+        mtu: args.mtu,
         quiet: args.quiet,
         offload: args.offload,
         json,

@@ -150,8 +150,7 @@ impl Node for Driver {
                 LinkEvent::Up => self.raise(Event::LinkUp),
                 LinkEvent::MtuChanged(_) => match self.port.path_mtu() {
                     Ok(mtu) => {
-                        (self.mtu, self.endpoint.engine.settings_mut().link_mtu) = (mtu, mtu);
-                        self.endpoint.management.manager.set_mtu(mtu);
+                        self.set_mtu(mtu);
                     }
                     Err(error) => tracing::warn!("{error}"),
                 },

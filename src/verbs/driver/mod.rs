@@ -65,6 +65,7 @@ pub struct Driver {
     /// The keys of dropped regions that work or a window still needs.
     retired: Vec<u32>,
     mtu: Mtu,
+    mtu_limit: Mtu,
     ids_given: u64,
     events_lost: u64,
     /// When the chores that activity leaves behind are due. An idle device has none.
@@ -133,6 +134,7 @@ impl Driver {
             stamped_cqs: Vec::new(),
             retired: Vec::new(),
             mtu,
+            mtu_limit: Mtu::Mtu4096,
             ids_given: 0,
             events_lost: 0,
             tidy_at: None,
@@ -161,6 +163,18 @@ impl Driver {
 
     pub fn mtu(&self) -> Mtu {
         self.mtu
+    }
+
+    /// Acts as if the link carried no more than this path MTU.
+    pub fn limit_mtu(&mut self, limit: Mtu) {
+        self.mtu_limit = limit;
+        self.set_mtu(self.mtu);
+    }
+
+    fn set_mtu(&mut self, mtu: Mtu) {
+        self.mtu = mtu.min(self.mtu_limit);
+        self.endpoint.engine.settings_mut().link_mtu = self.mtu;
+        self.endpoint.management.manager.set_mtu(self.mtu);
     }
 
     pub fn next_id(&mut self) -> u64 {
