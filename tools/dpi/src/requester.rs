@@ -180,3 +180,43 @@ pub unsafe extern "C" fn softroce_polled_data(
     };
     copied.unwrap_or(-1)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{softroce_close, softroce_finish, softroce_open};
+    use crate::{softroce_receive, softroce_transmit};
+
+    const OPTIONS: &std::ffi::CStr = c"--qp qpn=0x11,peer-qpn=0x22,psn=0 --mr va=0,len=4K,rkey=1";
+
+    #[test]
+    fn a_staged_write_is_read_back() {
+        let (mut frame, mut data) = ([0; 4224], [0; 16]);
+        let (mut id, mut status, mut len, mut immediate) = (0, -1, 0, 0);
+        // SAFETY: the handles are open until the last calls, and the lengths are the buffers'.
+        unsafe {
+            let ours = softroce_requester(OPTIONS.as_ptr(), c"bth".as_ptr());
+            let design = softroce_open(OPTIONS.as_ptr(), c"bth".as_ptr());
+            assert_eq!(softroce_post_read(design, 1, 0, 4), -1);
+            assert_eq!(softroce_stage(ours, b"first ".as_ptr(), 6), 0);
+            assert_eq!(softroce_post_write(ours, 1, 8, b"last".as_ptr(), 4, -1), 1);
+            assert_eq!(softroce_post_read(ours, 1, 8, 10), 2);
+            for ns in (0..10_000).step_by(500) {
+                for (from, to) in [(ours, design), (design, ours)] {
+                    let len = softroce_transmit(from, ns, frame.as_mut_ptr(), 4224);
+                    (len > 0).then(|| softroce_receive(to, ns, frame.as_ptr(), len));
+                }
+            }
+            let mut poll = || {
+                let (id, status) = (Some(&mut id), Some(&mut status));
+                softroce_poll(ours, id, status, Some(&mut len), Some(&mut immediate))
+            };
+            assert_eq!([poll(), poll()], [1, 1]);
+            assert_eq!((id, status, len, immediate), (2, 0, 10, -1));
+            assert_eq!(softroce_polled_data(ours, 2, data.as_mut_ptr(), 16), 8);
+            assert_eq!(&data[..8], b"rst last");
+            assert_eq!(softroce_finish(ours, 10_000), 0);
+            [ours, design].into_iter().for_each(|it| softroce_close(it));
+        }
+    }
+}
