@@ -311,6 +311,8 @@ fn it_survives_a_link_that_drops_and_an_interface_that_is_recreated() {
                 far.send(&one).unwrap_err().kind(),
                 io::ErrorKind::NetworkDown
             );
+            // The kernel tells of no carrier loss that is over before it gets to it.
+            events_through(&mut near, Down);
             ip(&format!("link set {side} up"));
             assert_eq!(events_through(&mut far, Up), [Up]);
             events_through(&mut near, Up);
