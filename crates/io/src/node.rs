@@ -2,7 +2,7 @@
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::time::{Duration, UNIX_EPOCH};
+use std::time::Duration;
 
 use crate::Port;
 use crate::endpoint::{Application, PacketOutbox};
@@ -13,8 +13,8 @@ const BUSY_LINK_PAUSE: Duration = Duration::from_micros(100);
 
 /// What a [`Runtime`](crate::Runtime) drives. It implements the first methods with the last three.
 pub trait Node: Application + Send + 'static {
-    /// How long after the last frame the link is watched without sleeping.
-    const SPIN: Duration = Duration::ZERO;
+    /// How long after the last frame the link may be watched without sleeping.
+    const SPIN: Duration = Duration::from_micros(50);
 
     /// The same one at every call.
     fn port(&mut self) -> &mut Port;
@@ -47,11 +47,7 @@ pub trait Node: Application + Send + 'static {
     /// Returns how many there were.
     #[inline]
     fn receive(&mut self, now: Duration, budget: usize, mut after: impl FnMut(&mut Self)) -> usize {
-        let port = self.port();
-        let (link, time) = (
-            Arc::clone(&port.link),
-            UNIX_EPOCH + port.runtime.epoch() + now,
-        );
+        let (link, time) = (Arc::clone(&self.port().link), self.port().wall_time(now));
         let mut link = link.lock();
         link.set_time(time);
         let packets = link.packets().map_or(0, |packets| {
@@ -78,8 +74,9 @@ pub trait Node: Application + Send + 'static {
     /// Builds one batch and sends what the link takes. Returns how many frames or packets left.
     #[inline]
     fn send(&mut self, now: Duration) -> usize {
-        let link = Arc::clone(&self.port().link);
+        let (link, time) = (Arc::clone(&self.port().link), self.port().wall_time(now));
         let mut link = link.lock();
+        link.set_time(time);
         self.poll_transmit(
             now,
             link.packets()

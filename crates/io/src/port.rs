@@ -159,6 +159,11 @@ impl Port {
         self.runtime.now()
     }
 
+    #[inline]
+    pub(crate) fn wall_time(&self, now: Duration) -> SystemTime {
+        SystemTime::UNIX_EPOCH + (self.runtime.epoch() + now)
+    }
+
     /// For the calls that the data path does not make. Not while a frame is being handled.
     pub fn with_link<T>(&self, call: impl FnOnce(&mut dyn Link) -> T) -> T {
         call(&mut **self.link.lock())

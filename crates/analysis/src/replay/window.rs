@@ -179,6 +179,7 @@ fn unaddressed(sender: Option<EndId>) -> Path {
         destination: IpAddr::V4(UNADDRESSED[1 - end]),
         traffic_class: 0,
         priority: 0,
+        source_port: 0,
         hop_limit: 64,
         flow_label: 0,
         icrc: Icrc::Unchecked,

@@ -180,7 +180,7 @@ impl Packets for MemoryLink {
 }
 
 impl PacketOutbox for MemoryLink {
-    fn reaches(&self, destination: IpAddr) -> bool {
+    fn reaches(&self, destination: IpAddr, _: bool) -> bool {
         self.reaches.contains(&destination)
     }
 }

@@ -75,7 +75,11 @@ pub trait Link: Send + fmt::Debug {
     /// Readable while a frame, a packet or an event waits. A link in virtual time needs none.
     fn fd(&self) -> Option<BorrowedFd<'_>>;
 
-    /// Comes before each turn, for a link that has no time stamps of its own.
+    /// Whether anybody may be waiting on `fd`, as is assumed at first. If not, the link need not
+    /// make it readable.
+    fn set_watched(&mut self, _is_watched: bool) {}
+
+    /// Comes before each turn, for a link that has no time stamps of its own or has chores.
     fn set_time(&mut self, _now: SystemTime) {}
 
     /// Its way for bare packets, if it has one beside or in place of its frames.

@@ -5,6 +5,7 @@ mod callers;
 mod flag;
 mod realtime;
 mod simulated;
+mod spin;
 mod wakeup;
 
 use std::sync::Arc;

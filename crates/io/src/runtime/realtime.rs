@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::Flag;
+use super::spin::Spin;
 use super::wakeup::{Alarm, Wakeup};
 use crate::Node;
 use crate::sync::{Mutex, MutexGuard, unpoisoned};
@@ -201,12 +202,15 @@ impl<N: Node> Shared<N> {
 
     /// `fds` are the link's and the node's second.
     fn serve(&self, fds: &[Option<OwnedFd>; 2]) {
-        let (mut link_was_readable, mut spins_until) = (false, Duration::ZERO);
+        let (mut link_was_readable, mut spin) = (false, Spin::default());
+        let mut locked = self.locked.lock();
         loop {
-            self.wakeup
-                .nap_while_polled(|| _ = self.sleep([None; 2], Some(NAP)));
-
-            let mut locked = self.locked.lock();
+            locked.node.port().with_link(|link| link.set_watched(false));
+            if self.wakeup.is_polled() {
+                drop(locked);
+                (self.wakeup).nap_while_polled(|| _ = self.sleep([None; 2], Some(NAP)));
+                locked = self.locked.lock();
+            }
             if locked.is_stopping {
                 return;
             }
@@ -216,19 +220,19 @@ impl<N: Node> Shared<N> {
             if !node.turn(false) && std::mem::take(&mut link_was_readable) {
                 node.take_link_events();
             }
-            if node.port().moved != moved {
-                spins_until = now + N::SPIN;
-            }
-            if now < spins_until {
+            let has_moved = node.port().moved != moved;
+            if spin.goes_on(node.port().now(), has_moved, N::SPIN) {
                 self.signal(&mut locked);
                 drop(locked);
                 self.let_callers_in();
+                locked = self.locked.lock();
                 continue;
             }
             node.note_idle(now);
             self.signal(&mut locked);
             let wake = locked.node.next_wake();
             let port = locked.node.port();
+            port.with_link(|link| link.set_watched(true));
             let mut pause = wake.map(|wake| wake.saturating_sub(port.now()));
             let mut watched = fds.each_ref().map(|fd| fd.as_ref().map(OwnedFd::as_fd));
             // A link that fails stays readable, and would keep us spinning.
@@ -240,6 +244,7 @@ impl<N: Node> Shared<N> {
             drop(locked);
             self.let_callers_in();
             link_was_readable = self.sleep(watched, pause);
+            locked = self.locked.lock();
         }
     }
 

@@ -45,9 +45,13 @@ impl Wakeup {
         }
     }
 
+    pub fn is_polled(&self) -> bool {
+        self.polled.load(SeqCst)
+    }
+
     /// The thread calls `nap` for as long as callers poll.
     pub fn nap_while_polled(&self, mut nap: impl FnMut()) {
-        if self.polled.load(SeqCst) {
+        if self.is_polled() {
             self.napping.store(true, SeqCst);
             while self.polled.swap(false, SeqCst) {
                 nap();

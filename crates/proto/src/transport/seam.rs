@@ -20,6 +20,8 @@ pub struct Path {
     pub priority: u8,
     pub hop_limit: u8,
     pub flow_label: u32,
+    /// Known only if it came with no frame, for the one that a recording makes up.
+    pub source_port: u16,
     pub icrc: Icrc,
 }
 
@@ -58,6 +60,7 @@ impl Path {
             hop_limit,
             flow_label,
             priority: 0,
+            source_port: 0,
             icrc,
         }
     }
@@ -79,6 +82,7 @@ impl Path {
             hop_limit,
             flow_label,
             priority: route.priority.unwrap_or(0),
+            source_port: route.source_port,
             icrc: Icrc::Good,
         }
     }

@@ -1,6 +1,11 @@
 //! A link that several processes use under the same addresses, and on which they reach each other.
 
+mod inbox;
 mod mesh;
+mod packets;
+mod record;
+mod ring;
+mod router;
 mod share;
 mod siblings;
 mod steering;
@@ -11,25 +16,31 @@ mod will;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 use std::{fmt, io};
 
 use rustix::event::epoll::{self, EventData, EventFlags};
-use rustix::net::{self, RecvFlags};
 
+use inbox::Inbox;
 pub use mesh::{Mesh, Tag};
-use share::REST;
+use packets::Building;
+use record::{Kind, Record};
+use router::{Addressee, Router};
 pub use share::{Claim, Share};
-use siblings::{LONGEST_DATAGRAM, Siblings, records};
+use siblings::Siblings;
 use steering::{Probe, Steering};
 pub use will::{Executor, Will};
 
-use super::{Batch, Filter, Link, LinkEvent, PacketLink, Problem, Received, UdpLink, check_fits};
-use crate::wire::cm::{Mad, Message, ServiceId};
-use crate::wire::{Frame, Mac, Mtu, Qpn, ROCE_PORT, Start};
+use super::{
+    Batch, Filter, Link, LinkEvent, PacketLink, Packets, Problem, Received, UdpLink, check_fits,
+};
+use crate::wire::{Frame, Mac, Mtu, ROCE_PORT, Start};
 
 /// Room for the probes of a new link, however many processes there are.
 const FIRST_BUDGET: usize = 1024;
+/// How often a link that is busy reads its socket, which costs a system call.
+const SOCKET_INTERVAL: Duration = Duration::from_micros(100);
+const LIVENESS_INTERVAL: Duration = Duration::from_millis(10);
 
 /// The way to other hosts.
 #[derive(Debug)]
@@ -71,19 +82,6 @@ impl Uplink {
     }
 }
 
-/// Whom a frame is for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Addressee {
-    /// By its QPN.
-    Slot(u8),
-    /// A CM message, by the comm ID of its recipient.
-    Connection(u8),
-    /// A CM request.
-    Port(ServiceId),
-    Everyone,
-    Nobody,
-}
-
 fn parse(frame: &[u8]) -> Frame<'_> {
     Frame::parse(frame, Start::Ethernet, ROCE_PORT)
 }
@@ -92,115 +90,20 @@ fn is_for_group(frame: &[u8]) -> bool {
     frame.first().is_some_and(|byte| byte & 1 == 1)
 }
 
-fn addressee(frame: &Frame<'_>) -> Addressee {
-    if super::is_pause(frame) {
-        return Addressee::Everyone;
-    }
-    let Some(packet) = frame.roce().and_then(|roce| roce.packet().ok()) else {
-        return Addressee::Nobody;
-    };
-    match packet.headers.bth.dest_qpn {
-        _ if frame.ip.is_some_and(|ip| ip.destination.is_multicast()) => Addressee::Everyone,
-        Qpn::MANAGEMENT => match Mad::parse(packet.payload).map(|mad| mad.message) {
-            Ok(Message::Req(request)) => Addressee::Port(request.service),
-            Ok(Message::SidrReq(request)) => Addressee::Port(request.service),
-            // A peer that gives up before it has our ID.
-            Ok(message) if message.ids().1.0 == 0 => Addressee::Everyone,
-            Ok(message) => Addressee::Connection(message.ids().1.0.to_be_bytes()[0]),
-            Err(_) => Addressee::Nobody,
-        },
-        qpn => Addressee::Slot(qpn.slot()),
-    }
-}
-
 /// One process's end of a link that several use.
 pub struct SharedLink {
     /// With a UDP uplink that other processes have too.
     steering: Option<Steering>,
     uplink: Uplink,
     router: Router,
-    datagram: Box<[u8]>,
+    inbox: Inbox,
+    building: Building,
     /// For the frames of a mixed batch that go to the uplink.
     outward: Batch,
-    /// A responder that is alone reads its inbox only when told to, since that costs a system call.
-    may_have_mail: bool,
-}
-
-#[derive(Debug)]
-struct Router {
-    share: Arc<Share>,
-    siblings: Siblings,
-}
-
-impl Router {
-    /// Of a frame that every process is given.
-    fn is_ours(&mut self, to: Addressee) -> bool {
-        let is_for_another = match to {
-            Addressee::Everyone => return true,
-            Addressee::Slot(slot) | Addressee::Connection(slot) if slot == self.share.slot() => {
-                return true;
-            }
-            Addressee::Port(service) if self.share.holds(service) => return true,
-            Addressee::Slot(slot) => self.siblings.find(slot) || self.siblings.has_ever_had(slot),
-            Addressee::Connection(slot) => self.siblings.find(slot) && self.siblings.renew(slot),
-            Addressee::Port(service) => self.share.is_claimed(service),
-            Addressee::Nobody => false,
-        };
-        !is_for_another && self.siblings.are_we_first()
-    }
-
-    /// Queues a frame that only we have for the others whom it may concern, and says whether it
-    /// may concern us. We ourselves report one for a queue pair that nobody has.
-    fn pass_on(&mut self, to: Addressee, frame: &[u8]) -> bool {
-        match to {
-            Addressee::Slot(slot) if slot != self.share.slot() && self.siblings.find(slot) => {
-                self.siblings.add(slot, frame);
-                return false;
-            }
-            // The last packets of a connection come after its other end has gone.
-            Addressee::Slot(slot) if slot != self.share.slot() => {
-                let has_ended = self.siblings.has_ever_had(slot);
-                let is_for_rest = !has_ended && !self.is_rest() && self.siblings.has(REST);
-                if is_for_rest {
-                    self.siblings.add(REST, frame);
-                }
-                return !has_ended && !is_for_rest;
-            }
-            Addressee::Nobody if !self.is_rest() && self.siblings.has(REST) => {
-                self.siblings.add(REST, frame);
-                return false;
-            }
-            Addressee::Slot(_) | Addressee::Nobody => return true,
-            // Its listener may have started so lately that its greeting is still unread.
-            Addressee::Port(_) => self.siblings.look_for_new(),
-            _ => {}
-        }
-        self.siblings.add_for_others(frame);
-        true
-    }
-
-    fn is_rest(&self) -> bool {
-        self.share.slot() == REST
-    }
-
-    /// Queues a frame of ours for this host. A responder does not talk to itself, so what it sends
-    /// to a QPN of no other process is for one that was given that QPN by hand.
-    fn send(&mut self, to: Addressee, frame: &[u8]) {
-        let is_unclaimed = self.pass_on(to, frame);
-        let taker = match (self.is_rest(), to) {
-            (false, _) => Some(self.share.slot()),
-            (true, Addressee::Slot(_)) => self.siblings.others().next(),
-            (true, _) => None,
-        };
-        if let Some(slot) = taker.filter(|_| is_unclaimed) {
-            self.siblings.add(slot, frame);
-        }
-    }
-
-    /// Of a frame that was passed on to us.
-    fn takes(&mut self, to: Addressee) -> bool {
-        matches!(to, Addressee::Slot(_) | Addressee::Nobody) || self.is_ours(to)
-    }
+    is_watched: bool,
+    /// When the socket is next read, and when we next look for processes that have ended. Until
+    /// the link is told the time, it reads the socket whenever it receives.
+    due: Option<(SystemTime, SystemTime)>,
 }
 
 impl SharedLink {
@@ -225,13 +128,15 @@ impl SharedLink {
         let mut link = SharedLink {
             steering,
             uplink,
+            inbox: Inbox::new(Arc::clone(&share)),
             router: Router {
                 siblings: Siblings::greet(Arc::clone(&share), ready),
                 share,
             },
-            datagram: vec![0; LONGEST_DATAGRAM].into(),
+            building: Building::default(),
             outward: Batch::new(),
-            may_have_mail: true,
+            is_watched: true,
+            due: None,
         };
         // Our probes have come back by now. Nothing else can be for us yet.
         if link.steering.is_some() {
@@ -241,26 +146,24 @@ impl SharedLink {
         Ok(link)
     }
 
-    fn receive_local(&mut self, budget: usize, deliver: &mut dyn FnMut(Received<'_>)) -> usize {
-        let mut count = 0;
-        for _ in 0..budget {
-            let inbox = &self.router.share.inbox;
-            let Ok((len, _)) = net::recv(inbox, &mut *self.datagram, RecvFlags::empty()) else {
-                break;
-            };
-            let time = SystemTime::now();
-            for record in records(&self.datagram[..len]) {
-                if let [slot] = *record {
-                    self.router.siblings.welcome(slot);
-                } else if self.router.takes(addressee(&parse(record))) {
-                    count += 1;
-                    deliver(Received::whole(record, time));
-                }
-            }
-            if count >= budget {
-                break;
-            }
+    fn read_socket(&mut self) {
+        let Router { siblings, share } = &mut self.router;
+        self.inbox.read_socket(|slot| _ = siblings.renew(slot));
+        // The datagram that was to wake our owner may have been among them.
+        if self.is_watched && self.inbox.set_alarms() {
+            siblings.renew(share.slot());
         }
+    }
+
+    fn receive_local(&mut self, budget: usize, deliver: &mut dyn FnMut(Received<'_>)) -> usize {
+        let (mut count, mut time) = (0, None);
+        self.inbox.take(Kind::Frame, budget, |frame| {
+            if self.router.takes(Addressee::of_frame(&parse(frame))) {
+                count += 1;
+                let time = *time.get_or_insert_with(SystemTime::now);
+                deliver(Received::whole(frame, time));
+            }
+        });
         count
     }
 
@@ -283,7 +186,7 @@ impl SharedLink {
                 link.receive(budget, &mut |received| {
                     let is_echo =
                         is_for_group(received.frame) && received.frame.get(6..12) == Some(&own);
-                    if !is_echo && router.is_ours(addressee(&parse(received.frame))) {
+                    if !is_echo && router.is_ours(Addressee::of_frame(&parse(received.frame))) {
                         deliver(received);
                     }
                 })
@@ -299,9 +202,8 @@ impl SharedLink {
                         // Each member has a socket, and has had this host's own frames already.
                         Some(ip) => !own.contains(&ip.source),
                         None => {
-                            let to = addressee(&frame);
-                            router.siblings.make_room();
-                            router.pass_on(to, received.frame) && router.takes(to)
+                            let to = Addressee::of_frame(&frame);
+                            router.pass_on(to, Record::frame(received.frame)) && router.takes(to)
                         }
                     };
                     if is_ours {
@@ -336,9 +238,9 @@ impl SharedLink {
             .map_or(Ok(0), |link| link.send(frames))?;
         for frame in batch.iter().take(sent) {
             if is_for_group(frame) {
-                self.router.siblings.make_room();
-                self.router.siblings.add_for_others(frame);
-                self.router.siblings.add(self.router.share.slot(), frame);
+                let Router { siblings, share } = &mut self.router;
+                siblings.add_for_others(Record::frame(frame));
+                siblings.add(share.slot(), Record::frame(frame));
             }
         }
         Ok(sent)
@@ -353,7 +255,7 @@ impl SharedLink {
                 Ok(()) if has_room => sent += 1,
                 _ => break,
             }
-            self.router.send(addressee(&parse(frame)), frame);
+            (self.router).send(Addressee::of_frame(&parse(frame)), Record::frame(frame));
         }
         match sent {
             0 => Err(io::ErrorKind::WouldBlock.into()),
@@ -368,11 +270,10 @@ impl Link for SharedLink {
         budget: usize,
         deliver: &mut dyn FnMut(Received<'_>),
     ) -> io::Result<usize> {
-        let is_alone = self.router.is_rest() && self.router.siblings.are_we_alone();
-        let local = match std::mem::take(&mut self.may_have_mail) || !is_alone {
-            true => self.receive_local(budget, deliver),
-            false => 0,
-        };
+        if self.due.is_none() {
+            self.read_socket();
+        }
+        let local = self.receive_local(budget, deliver);
         let outcome = self.receive_from_uplink(budget, deliver);
         self.router.siblings.flush();
         outcome.map(|count| local + count)
@@ -392,6 +293,32 @@ impl Link for SharedLink {
         Some(self.router.siblings.ready.as_fd())
     }
 
+    fn set_watched(&mut self, is_watched: bool) {
+        self.is_watched = is_watched;
+        match is_watched {
+            true => self.read_socket(),
+            false => self.inbox.clear_alarms(),
+        }
+    }
+
+    #[inline]
+    fn set_time(&mut self, now: SystemTime) {
+        let (socket, mut liveness) = self.due.unwrap_or((now, now));
+        if now >= socket {
+            self.read_socket();
+            if now >= liveness {
+                self.router.siblings.look_for_ended();
+                liveness = now + LIVENESS_INTERVAL;
+            }
+            self.due = Some((now + SOCKET_INTERVAL, liveness));
+        }
+    }
+
+    fn packets(&mut self) -> Option<&mut dyn Packets> {
+        self.router.siblings.make_room();
+        Some(self)
+    }
+
     fn mac(&self) -> Mac {
         self.uplink.get().map_or(UdpLink::MAC, Link::mac)
     }
@@ -405,7 +332,6 @@ impl Link for SharedLink {
     }
 
     fn poll_event(&mut self) -> io::Result<Option<LinkEvent>> {
-        self.may_have_mail = true;
         self.uplink.get_mut().map_or(Ok(None), Link::poll_event)
     }
 

@@ -55,9 +55,9 @@ pub(super) fn datagram_socket() -> io::Result<OwnedFd> {
     )?)
 }
 
-/// The 1 stands for what passes between the sockets.
+/// The 2 stands for what passes between the sockets.
 pub(super) fn name(place: &str, what: std::fmt::Arguments<'_>) -> io::Result<SocketAddrUnix> {
-    let name = format!("softroce/1/{place}/{what}");
+    let name = format!("softroce/2/{place}/{what}");
     Ok(SocketAddrUnix::new_abstract_name(name.as_bytes())?)
 }
 

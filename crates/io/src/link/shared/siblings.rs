@@ -1,7 +1,4 @@
-//! The ways to the processes of an interface, this one included.
-//!
-//! A datagram holds records, each after its length in two bytes: a frame, or the one byte by which
-//! a new process tells its slot.
+//! The ways to the processes of an interface, this one included: a ring to each, and its socket.
 
 use std::collections::BTreeMap;
 use std::os::fd::OwnedFd;
@@ -12,23 +9,26 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::{self, SendFlags};
 
+use super::inbox::introduce;
+use super::record::Record;
+use super::ring::Writer;
 use super::share::{PICKED_BY_REST, REST, SLOTS, Share};
-use crate::link::sys;
 
-/// A datagram is closed once it has so many bytes.
-const FULL: usize = 60 << 10;
-/// No record is longer than its length can say.
-pub const LONGEST_DATAGRAM: usize = FULL + 2 + u16::MAX as usize;
-const SEND_BUFFER_LEN: usize = 1 << 20;
-/// A process that reads nothing for so long is stopped, and no longer holds up frames for others.
+/// A process that reads nothing for so long is stopped, and no longer holds up records for others.
 const STOPPED_AFTER: Duration = Duration::from_millis(100);
 
 #[derive(Debug)]
 struct Sibling {
     socket: OwnedFd,
-    pending: Vec<u8>,
-    /// While it is set, the socket is watched for room.
-    blocked_since: Option<Instant>,
+    /// Made with the first record.
+    ring: Option<Writer>,
+    /// It has yet to be told of us, and perhaps given the ring's file.
+    introduction: Option<Option<OwnedFd>>,
+    /// Its socket had no room for that, and is watched until it has.
+    is_blocked: bool,
+    full_since: Option<Instant>,
+    /// Where it stood in the ring when we last looked, if it had records to read.
+    unread_from: Option<u64>,
 }
 
 #[derive(Debug)]
@@ -38,88 +38,91 @@ pub struct Siblings {
     /// An epoll.
     pub ready: OwnedFd,
     pub has_changed: bool,
-    /// A bit for each slot whose process has ended.
+    /// These have a bit for each slot: whose process has ended, which has something to flush, and
+    /// whose ring holds us up.
     ended: u64,
+    unflushed: u64,
+    full: u64,
 }
 
-pub fn records(mut datagram: &[u8]) -> impl Iterator<Item = &[u8]> {
+fn slots_in(mut bits: u64) -> impl Iterator<Item = u8> {
     std::iter::from_fn(move || {
-        let (len, rest) = datagram.split_first_chunk()?;
-        let (record, rest) = rest.split_at_checked(u16::from_ne_bytes(*len).into())?;
-        datagram = rest;
-        Some(record)
+        let slot = (bits != 0).then(|| bits.trailing_zeros() as u8);
+        bits &= bits.wrapping_sub(1);
+        slot
     })
 }
 
 impl Siblings {
     /// Finds those that are there, and tells them of us.
     pub fn greet(share: Arc<Share>, ready: OwnedFd) -> Siblings {
-        let slot = share.slot();
         let mut siblings = Siblings {
             share,
             known: BTreeMap::new(),
             ready,
             has_changed: false,
             ended: 0,
+            unflushed: 0,
+            full: 0,
         };
         siblings.look_for_new();
-        siblings.add_for_others(&[slot]);
+        for (slot, sibling) in &mut siblings.known {
+            sibling.introduction = (*slot != siblings.share.slot()).then_some(None);
+            siblings.unflushed |= 1 << slot;
+        }
         siblings.flush();
         siblings
     }
 
     pub fn look_for_new(&mut self) {
         for slot in SLOTS {
-            self.welcome(slot);
+            self.renew(slot);
         }
     }
 
-    /// Whether a process has that slot, or had it when we last sent to it.
+    /// Whether a process has that slot, or had it when we last looked.
+    #[inline]
     pub fn find(&mut self, slot: u8) -> bool {
         // Asking costs system calls, which a responder's own packets must not.
         let is_responder_s = self.share.slot() == REST || PICKED_BY_REST.contains(&slot);
-        match self.has(REST) && is_responder_s {
-            true => self.has(slot),
-            false => self.welcome(slot),
-        }
-    }
-
-    /// The same, for one that may be new.
-    pub fn welcome(&mut self, slot: u8) -> bool {
-        self.has(slot) || (SLOTS.contains(&slot) && self.renew(slot))
+        self.has(slot) || (!(is_responder_s && self.has(REST)) && self.renew(slot))
     }
 
     /// Whether a process has that slot now.
     pub fn renew(&mut self, slot: u8) -> bool {
-        let old = self.remove(slot);
-        let Some(socket) = self.share.reach(slot) else {
+        if self.known.get(&slot).is_some_and(Sibling::wake) {
+            return true;
+        }
+        self.remove(slot);
+        let socket = SLOTS.contains(&slot).then(|| self.share.reach(slot));
+        let Some(socket) = socket.flatten() else {
             return false;
         };
-        // The default size only costs speed.
-        let _ = sys::set_buffer_lens(&socket, 0, SEND_BUFFER_LEN);
-        let pending = old.map(|old| old.pending).unwrap_or_default();
-        self.known.insert(
-            slot,
-            Sibling {
-                socket,
-                pending,
-                blocked_since: None,
-            },
-        );
+        let sibling = Sibling {
+            socket,
+            ring: None,
+            introduction: None,
+            is_blocked: false,
+            full_since: None,
+            unread_from: None,
+        };
+        self.known.insert(slot, sibling);
         self.has_changed = true;
         true
     }
 
-    fn remove(&mut self, slot: u8) -> Option<Sibling> {
-        let old = self.known.remove(&slot)?;
-        // A forked child may hold the socket open, and so in the epoll.
-        // It is there only if it was blocked.
-        let _ = epoll::delete(&self.ready, &old.socket);
-        self.has_changed = true;
-        self.ended |= 1 << slot;
-        Some(old)
+    fn remove(&mut self, slot: u8) {
+        if let Some(old) = self.known.remove(&slot) {
+            // A forked child may hold the socket open, and so in the epoll.
+            // It is there only if it was blocked.
+            let _ = epoll::delete(&self.ready, &old.socket);
+            self.has_changed = true;
+            self.ended |= 1 << slot;
+            self.full &= !(1 << slot);
+        }
     }
 
+    #[inline]
     pub fn has(&self, slot: u8) -> bool {
         self.known.contains_key(&slot)
     }
@@ -150,79 +153,125 @@ impl Siblings {
         !(*SLOTS.start()..self.share.slot()).any(|slot| self.has(slot) && self.renew(slot))
     }
 
-    /// Queues a record, unless a full datagram waits already.
-    pub fn add(&mut self, slot: u8, record: &[u8]) {
-        if let Some(sibling) = self.known.get_mut(&slot) {
-            sibling.add(record);
-        }
-    }
-
-    pub fn add_for_others(&mut self, record: &[u8]) {
-        let others = self
-            .known
-            .iter_mut()
-            .filter(|(slot, _)| **slot != self.share.slot());
-        others.for_each(|(_, sibling)| sibling.add(record));
-    }
-
-    /// Sends the datagrams that are full, and says whether all who read can take another record.
-    pub fn make_room(&mut self) -> bool {
-        let is_full = |sibling: &Sibling| {
-            sibling.pending.len() >= FULL
-                && sibling
-                    .blocked_since
-                    .is_none_or(|since| since.elapsed() < STOPPED_AFTER)
+    /// Queues a record, unless the ring is full.
+    #[inline]
+    pub fn add(&mut self, slot: u8, record: Record<'_>) {
+        let Some(sibling) = self.known.get_mut(&slot) else {
+            return;
         };
-        if self.known.values().any(is_full) {
-            self.flush();
+        if sibling.ring.is_none() {
+            sibling.make_ring();
         }
-        !self.known.values().any(is_full)
+        if let Some(ring) = &mut sibling.ring {
+            ring.push(record);
+            self.unflushed |= 1 << slot;
+            self.full |= u64::from(sibling.holds_us_up()) << slot;
+        }
     }
 
-    pub fn flush(&mut self) {
-        let mut gone = 0_u64;
-        for (slot, sibling) in &mut self.known {
-            gone |= u64::from(!sibling.flush(&self.ready)) << slot;
-        }
-        for slot in SLOTS.filter(|slot| gone >> slot & 1 == 1) {
-            // Another may have taken its place, and what waits may be meant for that one.
-            let is_lost = |new: &mut Sibling| !new.flush(&self.ready);
-            if let Some((socket, old)) = self.share.reach(slot).zip(self.known.get_mut(&slot)) {
-                (old.socket, old.blocked_since) = (socket, None);
-                if !is_lost(old) {
-                    continue;
-                }
+    pub fn add_for_others(&mut self, record: Record<'_>) {
+        let others = self.others().fold(0, |bits, slot| bits | 1 << slot);
+        slots_in(others).for_each(|slot| self.add(slot, record));
+    }
+
+    /// Whether all who read can take another record, as far as we last saw.
+    #[inline]
+    pub fn has_room(&self) -> bool {
+        self.full == 0
+    }
+
+    /// The same, after another look at the rings that were full.
+    #[inline]
+    pub fn make_room(&mut self) -> bool {
+        for slot in slots_in(self.full) {
+            if !self.known.get_mut(&slot).is_some_and(Sibling::holds_us_up) {
+                self.full &= !(1 << slot);
             }
-            self.remove(slot);
         }
+        self.has_room()
+    }
+
+    /// Hands over what was queued.
+    #[inline]
+    pub fn flush(&mut self) {
+        for slot in slots_in(std::mem::take(&mut self.unflushed)) {
+            let Some(sibling) = self.known.get_mut(&slot) else {
+                continue;
+            };
+            let is_there = sibling.flush(self.share.slot(), &self.ready);
+            self.unflushed |= u64::from(sibling.introduction.is_some()) << slot;
+            if !is_there {
+                self.remove(slot);
+                self.renew(slot);
+            }
+        }
+    }
+
+    /// Notices the end of a process that was awake, and so was sent no datagram since.
+    pub fn look_for_ended(&mut self) {
+        let mut stalled = 0;
+        for (slot, sibling) in &mut self.known {
+            let now = sibling.ring.as_ref().and_then(Writer::unread_from);
+            let before = std::mem::replace(&mut sibling.unread_from, now);
+            stalled |= u64::from(now.is_some() && now == before) << slot;
+        }
+        slots_in(stalled).for_each(|slot| _ = self.renew(slot));
     }
 }
 
+/// Whether a send that ended so has found the other process.
+fn is_there(outcome: rustix::io::Result<()>) -> bool {
+    !matches!(
+        outcome,
+        Err(Errno::CONNREFUSED | Errno::NOTCONN | Errno::PERM)
+    )
+}
+
 impl Sibling {
-    fn add(&mut self, record: &[u8]) {
-        if let (true, Ok(len)) = (self.pending.len() < FULL, u16::try_from(record.len())) {
-            self.pending.extend(len.to_ne_bytes());
-            self.pending.extend_from_slice(record);
+    #[cold]
+    fn make_ring(&mut self) {
+        match Writer::new() {
+            Ok((ring, file)) => (self.ring, self.introduction) = (Some(ring), Some(Some(file))),
+            Err(error) => tracing::warn!("cannot send a packet to another process: {error}"),
         }
     }
 
+    #[inline]
+    fn holds_us_up(&mut self) -> bool {
+        if self.ring.as_mut().is_none_or(Writer::has_room) {
+            self.full_since = None;
+            return false;
+        }
+        self.full_since.get_or_insert_with(Instant::now).elapsed() < STOPPED_AFTER
+    }
+
+    /// Says whether its process is still there. A socket that is full is readable already.
+    fn wake(&self) -> bool {
+        is_there(net::send(&self.socket, &[], SendFlags::NOSIGNAL).map(drop))
+    }
+
     /// Says whether its process is still there.
-    fn flush(&mut self, ready: &OwnedFd) -> bool {
-        if self.pending.is_empty() {
-            return true;
+    fn flush(&mut self, own_slot: u8, ready: &OwnedFd) -> bool {
+        let is_asleep = self.ring.as_mut().is_some_and(Writer::flush);
+        let Some(ring) = &self.introduction else {
+            return !is_asleep || self.wake();
+        };
+        let outcome = introduce(&self.socket, own_slot, ring.as_ref());
+        if outcome.is_ok() {
+            self.introduction = None;
         }
-        let outcome = net::send(&self.socket, &self.pending, SendFlags::NOSIGNAL);
-        if matches!(outcome, Err(Errno::AGAIN | Errno::NOBUFS | Errno::INTR)) {
-            self.blocked_since.get_or_insert_with(|| {
-                // If this fails, the next send tries the socket anyway.
-                let _ = epoll::add(ready, &self.socket, EventData::new_u64(0), EventFlags::OUT);
-                Instant::now()
-            });
-            return true;
-        }
-        if self.blocked_since.take().is_some() {
-            let _ = epoll::delete(ready, &self.socket);
-        }
-        outcome.inspect(|_| self.pending.clear()).is_ok()
+        let is_blocked = outcome == Err(Errno::AGAIN);
+        // If this fails, the next flush tries the socket anyway.
+        let _ = match (
+            std::mem::replace(&mut self.is_blocked, is_blocked),
+            is_blocked,
+        ) {
+            (false, true) => {
+                epoll::add(ready, &self.socket, EventData::new_u64(0), EventFlags::OUT)
+            }
+            (true, false) => epoll::delete(ready, &self.socket),
+            _ => Ok(()),
+        };
+        is_there(outcome)
     }
 }

@@ -2,8 +2,8 @@ use super::*;
 use crate::connect::cm::Transmit;
 use crate::link::testbed::{self, in_namespace, ip, until, veth};
 use crate::link::{Interface, PacketOptions};
-use crate::wire::cm::{CommId, PortSpace, Req, Rtu, SidrRep};
-use crate::wire::{Envelope, Headers, Opcode, Psn};
+use crate::wire::cm::{CommId, Mad, Message, PortSpace, Req, Rtu, ServiceId, SidrRep};
+use crate::wire::{Envelope, Headers, Opcode, Psn, Qpn};
 
 const HOST: IpAddr = IpAddr::V4(std::net::Ipv4Addr::LOCALHOST);
 

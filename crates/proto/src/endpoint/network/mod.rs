@@ -38,8 +38,8 @@ pub enum Medium {
 /// The sending side of a link that carries packets without Ethernet header or ICRC.
 /// It lends its own buffers, so a payload is written once.
 pub trait PacketOutbox: Outbox {
-    /// Whether packets for this address go this way.
-    fn reaches(&self, destination: IpAddr) -> bool;
+    /// Whether packets for this address, which may be one of our own, go this way.
+    fn reaches(&self, destination: IpAddr, is_own: bool) -> bool;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -267,6 +267,7 @@ impl Network {
         self.made_up_id = self.made_up_id.wrapping_add(1);
         let mut envelope = Envelope {
             ip_id: self.made_up_id,
+            source_port: path.source_port,
             destination_port: self.udp_port(),
             traffic_class: path.traffic_class,
             hop_limit: path.hop_limit,
@@ -278,9 +279,11 @@ impl Network {
             _ if path.destination.is_multicast() => Mac::of_group(path.destination),
             mac => mac.unwrap_or(envelope.destination_mac),
         };
-        if let Medium::PointToPoint { peer: Some(peer) } = self.medium {
-            envelope.source_mac = peer;
-        }
+        envelope.source_mac = match self.medium {
+            Medium::PointToPoint { peer: Some(peer) } => peer,
+            _ if self.is_own(path.source) => self.own_mac(),
+            _ => envelope.source_mac,
+        };
         envelope.frame(&packet[..packet.len().min(LONGEST)])
     }
 
@@ -447,9 +450,10 @@ impl Outbox for Outlet<'_> {
     }
 
     fn reserve(&mut self, route: &Route, len: usize) -> &mut [u8] {
+        let is_own = || self.network.is_own(route.destination);
         let egress = match (self.current, &self.direct) {
             (Some((peer, egress)), _) if peer == route.destination => egress,
-            (_, Some(direct)) if direct.reaches(route.destination) => Egress::Direct,
+            (_, Some(direct)) if direct.reaches(route.destination, is_own()) => Egress::Direct,
             _ => self.network.egress_to(self.now, route.destination),
         };
         self.current = Some((route.destination, egress));

@@ -1,0 +1,131 @@
+//! The rings that lead to this process, and the socket by which it gets them and is woken.
+//!
+//! An empty datagram only wakes it. One with a byte tells the sender's slot, and may bring a ring.
+
+use std::io::{self, IoSlice, IoSliceMut};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+
+use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
+
+use super::record::Kind;
+use super::ring::{LONGEST_RECORD, Reader};
+use super::share::Share;
+
+/// With those of processes that have ended, whose last records are still to be read.
+const MOST_RINGS: usize = 128;
+const MOST_DATAGRAMS_AT_ONCE: usize = 256;
+
+/// Tells another process our slot, and gives it the file of a ring.
+pub fn introduce(socket: &OwnedFd, slot: u8, ring: Option<&OwnedFd>) -> rustix::io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let (file, mut control) = (ring.map(AsFd::as_fd), SendAncillaryBuffer::new(&mut space));
+    if file.is_some() {
+        control.push(SendAncillaryMessage::ScmRights(file.as_slice()));
+    }
+    let (slot, flags) = ([slot], SendFlags::NOSIGNAL);
+    net::sendmsg(socket, &[IoSlice::new(&slot)], &mut control, flags).map(drop)
+}
+
+#[derive(Debug)]
+struct Source {
+    slot: u8,
+    ring: Reader,
+    /// Another process has its slot now.
+    has_ended: bool,
+}
+
+/// Aligned so that a payload in it is, as it is in a ring.
+#[derive(Debug)]
+#[repr(C, align(64))]
+struct Room([u8; 4], [u8; LONGEST_RECORD]);
+
+#[derive(Debug)]
+pub struct Inbox {
+    share: Arc<Share>,
+    sources: Vec<Source>,
+    /// The one that is read first, so that none starves.
+    first: usize,
+    room: Box<Room>,
+}
+
+impl Inbox {
+    pub fn new(share: Arc<Share>) -> Inbox {
+        Inbox {
+            share,
+            sources: Vec::new(),
+            first: 0,
+            room: Box::new(Room([0; 4], [0; LONGEST_RECORD])),
+        }
+    }
+
+    /// Takes the new rings, and calls `meet` with the slot of each process that has told us of itself.
+    pub fn read_socket(&mut self, mut meet: impl FnMut(u8)) {
+        for _ in 0..MOST_DATAGRAMS_AT_ONCE {
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+            let (mut control, mut slot) = (RecvAncillaryBuffer::new(&mut space), [0]);
+            let (bytes, flags) = (&mut [IoSliceMut::new(&mut slot)], RecvFlags::CMSG_CLOEXEC);
+            let Ok(got) = net::recvmsg(&self.share.inbox, bytes, &mut control, flags) else {
+                break;
+            };
+            if got.bytes == 0 {
+                continue;
+            }
+            let ring = match control.drain().next() {
+                Some(RecvAncillaryMessage::ScmRights(mut files)) => files.next(),
+                _ => None,
+            };
+            let is_cut = got.flags.contains(ReturnFlags::CTRUNC);
+            let lost = is_cut.then(|| Err(io::Error::other("too many open files")));
+            match ring.as_ref().map(Reader::new).or(lost) {
+                Some(Ok(ring)) => self.add(slot[0], ring),
+                Some(Err(error)) => {
+                    tracing::warn!("cannot take packets from another process: {error}");
+                }
+                None => {}
+            }
+            meet(slot[0]);
+        }
+        (self.sources).retain_mut(|source| !source.has_ended || !source.ring.is_empty());
+    }
+
+    fn add(&mut self, slot: u8, ring: Reader) {
+        (self.sources.iter_mut()).for_each(|old| old.has_ended |= old.slot == slot);
+        if self.sources.len() < MOST_RINGS {
+            self.sources.push(Source {
+                slot,
+                ring,
+                has_ended: false,
+            });
+        }
+    }
+
+    /// Hands over up to `budget` records of one kind, and returns how many.
+    #[inline]
+    pub fn take(&mut self, kind: Kind, budget: usize, mut deliver: impl FnMut(&[u8])) -> usize {
+        let (mut count, first) = (0, self.first.min(self.sources.len()));
+        for index in (first..self.sources.len()).chain(0..first) {
+            let ring = &mut self.sources[index].ring;
+            while count < budget
+                && let Some(record) = ring.pop(kind, &mut self.room.1)
+            {
+                deliver(record);
+                count += 1;
+                self.first = index + 1;
+            }
+            ring.release();
+        }
+        count
+    }
+
+    /// Asks every writer to wake us, unless a record has come already. Says whether one has.
+    pub fn set_alarms(&mut self) -> bool {
+        self.sources.iter_mut().any(|it| it.ring.set_alarm())
+    }
+
+    pub fn clear_alarms(&mut self) {
+        (self.sources.iter_mut()).for_each(|it| it.ring.clear_alarm());
+    }
+}
