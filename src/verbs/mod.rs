@@ -65,6 +65,7 @@ mod queues;
 #[doc(hidden)]
 pub mod raw;
 mod runner;
+mod vigil;
 mod work;
 mod xrc;
 

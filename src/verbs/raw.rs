@@ -6,28 +6,29 @@ use std::time::Duration;
 
 pub use super::driver::{Driver, Notice, Watcher};
 use super::error::Result;
+use super::vigil::{Served, Vigil};
 use super::{Device, Error};
+use crate::sync::Mutex;
 use crate::transport::CqId;
 
-/// How long after a one-sided request the device's thread stays on watch beside a caller that polls.
-const VIGIL: Duration = Duration::from_millis(100);
+/// How long a poll waits for the peer's next WRITE of a ping-pong.
+const LONGEST_REPLY: Duration = Duration::from_micros(100);
 
 /// A device whose driver can be reached.
 #[derive(Debug)]
 pub struct RawDevice {
     device: Device,
-    /// The peer uses our memory unasked, so a caller that polls may next spin on that memory.
-    is_target: AtomicBool,
-    /// How many one-sided requests had come at the last poll, and when that number last grew.
-    served: crate::sync::Mutex<(u64, Duration)>,
+    vigil: Mutex<Vigil>,
+    /// As [`Vigil::needs_thread`], for use before the device is locked.
+    needs_thread: AtomicBool,
 }
 
 impl RawDevice {
     pub fn new(device: Device) -> RawDevice {
         RawDevice {
             device,
-            is_target: AtomicBool::new(false),
-            served: crate::sync::Mutex::default(),
+            vigil: Mutex::default(),
+            needs_thread: AtomicBool::new(false),
         }
     }
 
@@ -37,7 +38,10 @@ impl RawDevice {
 
     /// Runs `call` under the device's lock, and then sends what it has made due.
     pub fn with<T>(&self, call: impl FnOnce(&mut Driver) -> T) -> T {
-        self.device.0.with(call)
+        self.device.0.with(|driver| {
+            self.vigil.lock().note_post(served(driver).writes);
+            call(driver)
+        })
     }
 
     /// Gives the data path a turn before `call`, which must make nothing due, unless `cq` has
@@ -49,12 +53,40 @@ impl RawDevice {
         cq: CqId,
         call: impl FnOnce(&mut Driver) -> usize,
     ) -> usize {
-        let will_spin = !may_sleep && !self.is_target.load(Relaxed);
+        let will_spin = !may_sleep && !self.needs_thread.load(Relaxed);
         let is_empty = |driver: &Driver| !driver.endpoint.engine.cq_holds(cq, |_| true);
-        self.device.0.poll_cq(is_empty, will_spin, |driver| {
-            self.note_requests(driver);
-            call(driver)
-        })
+        let mut awaits_write = None;
+        let count = self.device.0.poll_cq(is_empty, will_spin, |driver| {
+            let (count, served, mut vigil) = (call(driver), served(driver), self.vigil.lock());
+            vigil.note_poll(|| driver.now(), served, count);
+            self.needs_thread.store(vigil.needs_thread(), Relaxed);
+            if count > 0 && !may_sleep && vigil.awaits_write(served.writes) {
+                awaits_write = Some((served.writes, driver.now() + LONGEST_REPLY));
+            }
+            count
+        });
+        if let Some((writes, end)) = awaits_write {
+            self.wait_for_write(writes, end);
+        }
+        count
+    }
+
+    /// Drives the device until it has served more than so many WRITEs, or until `end`.
+    fn wait_for_write(&self, writes: u64, end: Duration) {
+        let (mut has_come, mut is_late) = (false, false);
+        while !has_come && !is_late {
+            let look = |driver: &mut Driver| {
+                has_come = served(driver).writes != writes;
+                is_late = !has_come && (driver.now() > end || driver.port.runtime.is_simulator());
+                0
+            };
+            self.device.0.poll_cq(|_| true, true, look);
+        }
+        if is_late {
+            self.vigil.lock().end_ping_pong();
+            self.needs_thread.store(true, Relaxed);
+            self.hand_over();
+        }
     }
 
     /// Waits until `look` finds something. It looks again whenever there is news.
@@ -71,19 +103,6 @@ impl RawDevice {
         self.device.0.is_free(patience)
     }
 
-    fn note_requests(&self, driver: &Driver) {
-        let counters = driver.endpoint.engine.counters();
-        let count =
-            counters.rx_write_requests + counters.rx_read_requests + counters.rx_atomic_requests;
-        let mut served = self.served.lock();
-        if count != served.0 {
-            *served = (count, driver.now());
-            self.is_target.store(true, Relaxed);
-        } else if self.is_target.load(Relaxed) && driver.now() > served.1 + VIGIL {
-            self.is_target.store(false, Relaxed);
-        }
-    }
-
     /// The caller is about to sleep: the device's thread takes over at once.
     pub fn hand_over(&self) {
         self.device.0.hand_over();
@@ -95,5 +114,13 @@ impl RawDevice {
         self.with(|driver| driver.look_for(peer));
         let outcome = (self.device.0).wait_for(TIMEOUT, |driver| driver.reach(peer));
         outcome.unwrap_or_else(|| Err(Error::timed_out("no way to the peer was found", TIMEOUT)))
+    }
+}
+
+fn served(driver: &Driver) -> Served {
+    let counters = driver.endpoint.engine.counters();
+    Served {
+        writes: counters.rx_write_requests,
+        others: counters.rx_read_requests + counters.rx_atomic_requests,
     }
 }
