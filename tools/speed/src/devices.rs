@@ -204,7 +204,10 @@ pub fn beside_bare_frames(network: &Network, table: &mut Table) -> Result<()> {
 pub fn beside_tcp(network: &Network, table: &mut Table) -> Result<()> {
     let works = Vec::from_iter(works());
     let [iperf, ucx, ours @ ..] = table.repeat::<8>(|| {
-        let mut figures = vec![tcp::iperf(network)?, tcp::ucx(network)?];
+        let mut figures = vec![
+            tcp::iperf(network)?,
+            tcp::ucx_bandwidth(network, tcp::Route::Veth, 64 << 10, 20_000)?,
+        ];
         for (operation, mtu, _) in &works {
             figures.push(bandwidth(network, *operation, *mtu, true)?);
         }

@@ -5,6 +5,7 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use crate::process::{Running, command, output, program};
+use crate::stock::figure;
 use crate::table::{Table, Target};
 
 const LAB: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../lab/rxe-lab");
@@ -37,14 +38,7 @@ impl Lab<'_> {
         )?;
         let report = output(&mut self.command(&format!("guest2 {line} 198.18.0.2")))?;
         server.0.wait()?;
-        let results = report
-            .lines()
-            .skip_while(|line| !line.contains("#iterations"));
-        let mut figures =
-            results.filter_map(|line| line.split_whitespace().nth(column)?.parse().ok());
-        figures
-            .next()
-            .with_context(|| format!("{line} gave no result: {report}"))
+        figure(&report, column).context(line)
     }
 
     /// In Gb/s and microseconds.

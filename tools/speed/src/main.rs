@@ -8,6 +8,7 @@ mod guests;
 mod network;
 mod process;
 mod responder;
+mod stock;
 mod table;
 mod tcp;
 
@@ -22,6 +23,10 @@ use table::Table;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 enum Benchmark {
+    /// Stock perftest under softroce run on one host, beside ucx_perftest
+    Host,
+    /// The same across a veth pair
+    Veth,
     /// WRITE, READ and SEND between two devices, beside bare frames
     Frames,
     /// The same with segmentation offload, beside iperf3 and ucx_perftest
@@ -64,7 +69,7 @@ fn main() -> Result<()> {
         "a debug build measures nothing: add --release"
     );
     if !network::is_isolated() {
-        let build = "build --release --quiet -p softroce -p softroce-speed -p softroce-verbs";
+        let build = "build --release --quiet -p softroce -p softroce-speed";
         process::output(Command::new(env!("CARGO")).args(build.split(' ')))?;
         return network::run_isolated();
     }
@@ -74,6 +79,8 @@ fn main() -> Result<()> {
     let (network, mut table) = (Network::new()?, Table::new(arguments.rounds));
     for benchmark in arguments.benchmarks {
         match benchmark {
+            Benchmark::Host => stock::on_one_host(&network, &mut table)?,
+            Benchmark::Veth => stock::across_veth(&network, &mut table)?,
             Benchmark::Frames => devices::beside_bare_frames(&network, &mut table)?,
             Benchmark::Offload => devices::beside_tcp(&network, &mut table)?,
             Benchmark::Latency => devices::latency(&network, &mut table)?,

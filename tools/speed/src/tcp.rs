@@ -1,5 +1,7 @@
 //! What people use where there is no RDMA.
 
+use std::net::Ipv4Addr;
+
 use anyhow::{Context, Result};
 
 use crate::network::{FAR, Network};
@@ -22,34 +24,55 @@ pub fn iperf(network: &Network) -> Result<f64> {
         / 1e9)
 }
 
-/// Tagged messages, which is the fastest that it offers over TCP.
-pub fn ucx(network: &Network) -> Result<f64> {
+/// How two programs reach each other.
+#[derive(Clone, Copy, Debug)]
+pub enum Route {
+    Veth,
+    Loopback,
+    SharedMemory,
+}
+
+/// In Gb/s, with tagged messages, which is the fastest that it offers over TCP.
+pub fn ucx_bandwidth(network: &Network, route: Route, size: u64, count: u64) -> Result<f64> {
     const OVERALL_BANDWIDTH: usize = 5;
-    // It looks for the interface in sysfs, which shows the namespace that mounted it.
-    let script = |end, server| {
-        let test = "ucx_perftest -t tag_bw -s 65536 -n 20000 -w 500 -f";
-        format!(
-            "mount -t sysfs none /sys && UCX_TLS=tcp UCX_NET_DEVICES={end} exec {test} {server}"
-        )
+    let test = format!("-t tag_bw -s {size} -n {count} -w {}", count / 20);
+    Ok(ucx(network, route, &test, OVERALL_BANDWIDTH)? * f64::from(8 << 20) / 1e9)
+}
+
+/// The median of half a round trip, in microseconds.
+pub fn ucx_latency(network: &Network, route: Route, count: u64) -> Result<f64> {
+    const MEDIAN_LATENCY: usize = 1;
+    let test = format!("-t tag_lat -s 8 -n {count}");
+    ucx(network, route, &test, MEDIAN_LATENCY)
+}
+
+fn ucx(network: &Network, route: Route, test: &str, column: usize) -> Result<f64> {
+    let at_server = |line| match route {
+        Route::Veth => network.far(line),
+        _ => command(line),
     };
-    let (mut server, mut client) = (
-        network.far("unshare --mount sh -c"),
-        command("unshare --mount sh -c"),
-    );
+    let (transports, devices, address) = match route {
+        Route::Veth => ("tcp", ["far", "near"], FAR),
+        Route::Loopback => ("tcp", ["lo"; 2], Ipv4Addr::LOCALHOST.into()),
+        Route::SharedMemory => ("posix,cma", ["all"; 2], Ipv4Addr::LOCALHOST.into()),
+    };
+    // It looks for the interface in sysfs, which shows the namespace that mounted it.
+    let script = |device, server| {
+        let variables = format!("UCX_TLS={transports} UCX_NET_DEVICES={device}");
+        format!("mount -t sysfs none /sys && {variables} exec ucx_perftest {test} -f {server}")
+    };
+    let shell = "unshare --mount sh -c";
     let _server = Running::listening(
-        server.arg(script("far", String::new())),
-        &mut network.far("ss -ltn"),
+        at_server(shell).arg(script(devices[0], String::new())),
+        &mut at_server("ss -ltn"),
         13337,
     )?;
-    let report = output(client.arg(script("near", FAR.to_string())))?;
-    let figures = report.lines().map(|line| {
-        line.split_whitespace()
-            .filter_map(|word| word.parse::<f64>().ok())
-            .nth(OVERALL_BANDWIDTH)
+    let report = output(command(shell).arg(script(devices[1], address.to_string())))?;
+    let figures = report.lines().filter_map(|line| {
+        let numbers = line.split_whitespace().map(str::parse::<f64>);
+        numbers.flatten().nth(column)
     });
-    let mebibytes = figures
-        .flatten()
+    { figures }
         .next_back()
-        .with_context(|| format!("ucx_perftest gave no rate: {report}"))?;
-    Ok(mebibytes * f64::from(8 << 20) / 1e9)
+        .with_context(|| format!("ucx_perftest gave no result: {report}"))
 }
