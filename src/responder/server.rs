@@ -227,6 +227,7 @@ impl Server {
             ..
         } = &mut self.responder;
         let notice = match event {
+            LinkEvent::Down if self.port.runtime.is_simulator() => return,
             LinkEvent::Down => Notice::note("the link is down; waiting for it"),
             LinkEvent::Up => Notice::note("the link is up"),
             LinkEvent::Removed => {

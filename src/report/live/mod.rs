@@ -90,6 +90,10 @@ impl Totals {
     pub fn of(endpoint: &Endpoint) -> Totals {
         let mut tally = endpoint.tally.clone();
         tally.close_window();
+        // A simulator waits for us, so there is no rate to keep up with.
+        if endpoint.pace().unit.is_some() {
+            (tally.peak, tally.peak_without_loss) = (None, None);
+        }
         Totals {
             tally,
             counters: *endpoint.engine.counters(),

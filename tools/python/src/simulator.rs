@@ -17,6 +17,7 @@ type Bytes = Cow<'static, [u8]>;
 type Completion = (u64, u32, Option<String>, Bytes, usize, Option<u32>);
 
 #[pyclass(frozen)]
+#[derive(Debug)]
 pub struct Simulator(Mutex<PanicGuard<AnyEnd>>);
 
 impl Simulator {
