@@ -194,8 +194,12 @@ fn bus_dumps_of_open_cores() {
         let packets = &report["packets"];
         assert_eq!(packets["frames"], frames, "{name}");
         assert_eq!(packets["icrc_good"], good, "{name}");
-        assert_eq!(ids(&report, "error"), errors, "{name}");
+        // These hold FERoCE's set-up, and so show its bug, once on each bus.
+        let buses = if frames % 7 == 0 { frames / 7 } else { 0 };
+        let mut expected = ["rkey.unknown", "rkey.zero"].repeat(buses);
+        expected.extend(errors);
+        assert_eq!(ids(&report, "error"), expected, "{name}");
         assert_eq!(ids(&report, "warning"), [""; 0], "{name}");
-        assert_eq!(exit, errors.len() as i32, "{name}");
+        assert_eq!(exit, i32::from(!expected.is_empty()), "{name}");
     }
 }

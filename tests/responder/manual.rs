@@ -41,8 +41,8 @@ fn commands(page: &str) -> impl Iterator<Item = &str> {
     })
 }
 
-/// The line as it can run here, if it is one of the two programs'. `softroce run` has its own tests,
-/// and `.ci/run` runs the scripts and the cargo commands.
+/// The line as it can run here, if it is one of the two programs'. `softroce run` and `--sim` have
+/// their own tests, and `.ci/run` runs the scripts and the cargo commands.
 fn localised(line: &str) -> Option<String> {
     let line = line
         .split(" #")
@@ -58,6 +58,7 @@ fn localised(line: &str) -> Option<String> {
     });
     let line = Vec::from_iter(words).join(" ");
     match line.split(' ').take(2).collect::<Vec<_>>()[..] {
+        _ if line.contains(" --sim ") => None,
         ["softroce-responder", _] => Some(format!("{line} --ring 4M --duration 10ms")),
         ["softroce", "bench"] => Some(format!("{line} -n 10 -u 20")),
         ["softroce", "ping"] => Some(format!("{line} -C 2")),
