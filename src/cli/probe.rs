@@ -31,7 +31,7 @@ pub struct Args {
     #[arg(long, value_name = "NAME", conflicts_with_all = ["qp", "mr"])]
     test: Option<TestName>,
 
-    /// rc, or uc or ud against `ib_send_lat -s 8192` with the same -c [default: rc]
+    /// rc, or uc or ud against `ib_send_lat` with the same -c, and -s 8192 on UC or the MTU on UD [default: rc]
     #[arg(long, short = 'c', value_name = "TYPE", value_parser = spec::parse_transport, conflicts_with_all = ["qp", "mr"])]
     transport: Option<Transport>,
 

@@ -20,7 +20,7 @@ use crate::wire::{Mac, Mtu, Psn, Qpn, Vlans};
 
 /// What perftest registers for a bandwidth test with its own default size.
 const PERFTEST_SIZE: u64 = 65_536;
-/// The message size of a send_lat server: two packets of any path MTU.
+/// The message size of a send_lat server on UC: two packets of any path MTU. On UD it is the MTU.
 const LATENCY_SIZE: u64 = 8192;
 
 /// How the probe gets a queue pair of the responder.
@@ -377,7 +377,10 @@ impl<'a> Connector<'a> {
             Transport::Rc => Test::new(verb.unwrap_or(Verb::Write), true),
             _ => Test {
                 transport: Some(transport),
-                size: LATENCY_SIZE,
+                size: match transport {
+                    Transport::Ud => self.mtu.bytes().into(),
+                    _ => LATENCY_SIZE,
+                },
                 ..Test::new(Verb::Send, false)
             },
         };

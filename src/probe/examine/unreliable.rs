@@ -76,7 +76,7 @@ impl<'a> Unreliable<'a> {
         }
         ensure!(
             peer.replies != Replies::Never || peer.requester.connection.messages_awaited() == 0,
-            "the server does not reply to a SEND; is it ib_send_lat -c {transport} -s 8192?"
+            "the server does not reply to a SEND; is it ib_send_lat -c {transport}, with -s 8192 on UC and the MTU on UD?"
         );
         Ok(peer)
     }

@@ -24,6 +24,8 @@ pub fn rows() -> Vec<Row> {
         row("read_bw", "read_bw", IPV4, "", 15),
         row("atomic_bw", "atomic_bw", IPV4, "", 10),
         row("send_bw", "send_bw", IPV4, "", 10),
+        row("uc", "send_lat", IPV4, "-c UC", 6),
+        row("ud", "send_lat", IPV4, "-c UD", 6),
         row("sample-ipv6", "write_bw", IPV6, SAMPLE, 4).quick(),
         row(
             "sample-cm",
@@ -52,8 +54,12 @@ fn with_peer(trial: &Trial<'_>) -> Result<()> {
 fn probe(trial: &Trial<'_>, test: &str, network: Network, options: &str, least: u64) -> Result<()> {
     let over_cm = options.starts_with("-R");
     let (way, gid) = match over_cm {
-        true => ("-R --use_old_post_send", String::new()),
-        false => ("", format!("--gid {}", network.guest)),
+        true => ("-R --use_old_post_send".to_owned(), String::new()),
+        false if test == "send_lat" => {
+            let size = if options.ends_with("UD") { 1024 } else { 8192 };
+            (format!("{options} -s {size}"), String::new())
+        }
+        false => (String::new(), format!("--gid {}", network.guest)),
     };
     let mut server =
         trial.guest_in_a_loop(&format!("ib_{test} -F -x {} {way}", network.gid_index))?;
