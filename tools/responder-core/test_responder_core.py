@@ -86,9 +86,10 @@ def test_the_right_core_serves_bench_and_a_stock_program(start: Start) -> None:
 
 
 @pytest.mark.parametrize(("bug", "name", "case"), BUGS)
-def test_each_bug_is_named(start: Start, bug: str, name: str, case: str) -> None:
+def test_each_bug_is_named(start: Start, simulator: list[str], bug: str, name: str, case: str) -> None:
     start(bug)
-    # The other case comes before or after, and must not suffer.
-    report = probe(f"-m 256 --case {case},read-of-exactly-the-mtu", status=1)
-    assert {it["case"]: it["mistake"] for it in report["cases"]} == {case: name, "read-of-exactly-the-mtu": None}
+    # Only Verilator has the time for every case.
+    cases = "" if simulator[0].endswith("Vbench") else f"--case {case},read-of-exactly-the-mtu"
+    mistakes = {it["case"]: it["mistake"] for it in probe(f"-m 256 {cases}", status=1)["cases"]}
+    assert mistakes[case] == name and set(mistakes.values()) == {name, None}
     assert mistakes_in_the_recording() == ({name} if bug in NAMED_BY_CHECK else set())

@@ -72,21 +72,24 @@ pub struct Drawn {
 
 impl Drawn {
     /// In words. An ACK that was not asked for is told only where it came in place of a response.
-    pub fn words(&self, step: &Step, with_msns: bool) -> String {
+    /// With `first_msn`, it has the MSNs, counted from that one as in a script.
+    pub fn words(&self, step: &Step, first_msn: Option<u32>) -> String {
         let is_in_place = self.answers.is_empty() && !due(step).is_empty();
-        let told = if is_in_place {
-            &self.unasked
-        } else {
-            &self.answers
+        let mut told = match is_in_place {
+            true => self.unasked.clone(),
+            false => self.answers.clone(),
         };
-        (self.unsound.clone()).unwrap_or_else(|| Answer::list(told, with_msns))
+        for (_, msn) in told.iter_mut().filter_map(|answer| answer.aeth.as_mut()) {
+            *msn = Psn::new(*msn).since(Psn::new(first_msn.unwrap_or(0)));
+        }
+        (self.unsound.clone()).unwrap_or_else(|| Answer::list(&told, first_msn.is_some()))
     }
 }
 
 impl Requester<'_> {
     /// Sends the step's request to a responder in state `before`, and takes its responses.
     pub fn exchange(&self, step: &Step, before: &Model) -> Result<Drawn> {
-        let (due, end) = (due(step), self.tap.now() + self.wait());
+        let (due, end) = (due(step), self.tap.now() + self.longest_wait());
         let is_rnr_due = due.iter().any(|answer| answer.rnr_timer().is_some());
         loop {
             let drawn = self.exchange_once(step, &due, before)?;

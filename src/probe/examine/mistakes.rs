@@ -32,9 +32,12 @@ pub fn of_response(
     let is_duplicate = psn_of(step) < before.expected;
     let wants_ack = is_duplicate && due.as_ref().is_some_and(Answer::is_plain_ack);
     let Some(came) = came else {
-        return match wants_ack && !drawn.unasked.is_empty() {
-            true => Rule::ResponderDuplicateAck,
-            false => Rule::ResponderSilent,
+        // An ACK of an older PSN may have come in its place.
+        let is_misnumbered = !drawn.unasked.is_empty() && due.is_some_and(|it| it.is_plain_ack());
+        return match (is_misnumbered, is_duplicate) {
+            (true, true) => Rule::ResponderDuplicateAck,
+            (true, false) => Rule::ResponderWrongResponse,
+            (false, _) => Rule::ResponderSilent,
         };
     };
     let is_valid = before.after(step).expected > before.expected;
@@ -101,7 +104,15 @@ pub fn of_memory(script: &Script, start: u64, held: &[u8], expected: &[u8]) -> R
                     _ => of_accepting(script),
                 };
             }
-            stored.push(reth.va..reth.va.saturating_add(reth.len.into()));
+            // Each packet of a WRITE may damage the one before it.
+            let (end, mtu) = (
+                reth.va.saturating_add(reth.len.into()),
+                script.setup.mtu.bytes(),
+            );
+            let starts = (reth.va..end)
+                .step_by(mtu as usize)
+                .take(script.steps.len());
+            stored.extend(starts.map(|start| start..end.min(start.saturating_add(mtu.into()))));
         }
         model = after;
     }

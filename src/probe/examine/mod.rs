@@ -59,6 +59,7 @@ pub fn examine(
         session: None,
         unreliable: Vec::new(),
         rc_fit: Fit::new(Mtu::Mtu256),
+        latest: None,
     };
     let connected = examiner.connect();
     tap.check_link().and(connected)?;
@@ -85,6 +86,8 @@ struct Examiner<'a> {
     unreliable: Vec<(Transport, Unreliable<'a>)>,
     /// That of the first RC connection.
     rc_fit: Fit,
+    /// The case that was played last, which is the likely cause if the responder hangs.
+    latest: Option<&'static str>,
 }
 
 impl<'a> Examiner<'a> {
@@ -111,7 +114,11 @@ impl<'a> Examiner<'a> {
             return Ok(());
         }
         self.connector.tap.comment(format!("before {}", case.name));
-        let before = || format!("before case {}", case.name);
+        let earlier = self.latest.replace(case.name);
+        let before = || match earlier {
+            Some(earlier) => format!("after case {earlier}, and before {}", case.name),
+            None => format!("before case {}", case.name),
+        };
         let (transport, first_psn) = (script.setup.transport, fitness::own_first_psn(&script));
         if transport != Transport::Rc {
             let played = self.play_unreliable(case, transport, script.writes());

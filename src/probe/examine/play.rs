@@ -111,7 +111,7 @@ impl<'a> Session<'a> {
             }
             return Ok(Err(Refused {
                 nak: nak.and_then(Answer::refusal),
-                words: format!("'{}' drew {}", step.text, drawn.words(&step, true)),
+                words: format!("'{}' drew {}", step.text, drawn.words(&step, Some(0))),
             }));
         }
         self.state = State::InStep;
@@ -152,12 +152,14 @@ impl<'a> Session<'a> {
 
     /// Shows that the queue pair works, and learns its memory, its MSN and its response time.
     fn prepare(&mut self) -> Result<()> {
-        self.requester.delay = Duration::ZERO;
+        (self.requester.delay, self.requester.is_timed) = (Duration::ZERO, false);
         if self.allows(Access::REMOTE_READ) {
             self.fit.contents = self.refill(self.fit.contents.len())?;
         }
         // This comes last, since a READ's response may or may not count that READ.
-        self.ask(&health_check(&self.fit, 0, 0), 1).map(drop)
+        self.ask(&health_check(&self.fit, 0, 0), 1)?;
+        self.requester.is_timed = true;
+        Ok(())
     }
 
     /// Atomics are optional. Gives the word this value, if any, and says whether it has them.
@@ -214,7 +216,7 @@ impl<'a> Session<'a> {
         self.state = State::Astray(reach(script));
         for (number, step) in (1..).zip(&script.steps) {
             let drawn = self.requester.exchange(step, &model)?;
-            let words = drawn.words(step, script.counts_messages);
+            let words = drawn.words(step, script.counts_messages.then_some(comparison.msn));
             played.is_unsound |= drawn.unsound.is_some();
             let mistake = match drawn.unsound {
                 Some(_) => Some(Rule::ResponderWrongResponse),

@@ -13,8 +13,10 @@ const SILENCE_FACTOR: u32 = 8;
 const SHORTEST_SILENCE: Duration = Duration::from_millis(25);
 /// The same before it is scaled to a simulator, where no scheduler makes a response late.
 const SHORTEST_SIMULATED_SILENCE: Duration = Duration::from_micros(100);
-/// Unless the user says otherwise, a response may take so long, or four silences.
+/// Unless the user says otherwise, a response may take so long.
 const USUAL_WAIT: Duration = Duration::from_secs(2);
+/// Once a simulated design has been timed, it gets this before scaling, or four silences.
+const SIMULATED_WAIT: Duration = Duration::from_millis(20);
 
 /// A packet of the peer, or why a requester would drop it.
 pub type Heard = Result<Answer, String>;
@@ -24,6 +26,8 @@ pub struct Requester<'a> {
     pub connection: Connection,
     /// How long a plain request takes, from its sending to its first response.
     pub delay: Duration,
+    /// The delay has been measured with every kind of request that the peer allows.
+    pub is_timed: bool,
     given_wait: Option<Duration>,
     pub tap: &'a Tap,
     ends: Ends,
@@ -34,6 +38,7 @@ impl<'a> Requester<'a> {
         Requester {
             connection,
             delay: connector.usual_delay,
+            is_timed: false,
             given_wait: connector.wait,
             tap: connector.tap,
             ends: connector.ends,
@@ -42,8 +47,20 @@ impl<'a> Requester<'a> {
 
     /// The longest that a response may take.
     pub fn wait(&self) -> Duration {
-        let usual = || (self.tap.scaled(USUAL_WAIT)).max(self.delay * SILENCE_FACTOR * 4);
-        self.given_wait.unwrap_or_else(|| usual().min(USUAL_WAIT))
+        match self.is_timed && self.tap.device().runtime().is_simulator() {
+            true => self.wait_of(SIMULATED_WAIT),
+            false => self.longest_wait(),
+        }
+    }
+
+    /// The same for a peer that has not been timed, or that asks us to wait.
+    pub fn longest_wait(&self) -> Duration {
+        self.wait_of(USUAL_WAIT)
+    }
+
+    fn wait_of(&self, least: Duration) -> Duration {
+        let fitted = (self.tap.scaled(least)).max(self.delay * SILENCE_FACTOR * 4);
+        self.given_wait.unwrap_or(fitted.min(USUAL_WAIT))
     }
 
     /// After so long with no response, none is taken to be on its way.
