@@ -119,6 +119,7 @@ fn what_icarus_writes_is_checked_and_replayed() {
         let in_a_value = (file.len() / 2..).find(|&at| file[at - 1] == b'b').unwrap();
         let (text, exit) = run("- --bus axis --deny warnings", &file[..in_a_value]);
         assert!(exit != 0 && text.contains("cut"), "{text}");
+        assert!(!text.contains("panicked"), "{text}");
     }
 }
 

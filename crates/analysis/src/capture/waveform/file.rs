@@ -4,13 +4,12 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::io::{BufReader, Read, Seek};
 use std::ops::ControlFlow;
-use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use rustc_hash::FxHashMap;
 use wellen::stream::{Filter, StreamError, StreamingWaveform};
 use wellen::{Hierarchy, LoadOptions, SignalRef, SignalValueRef, viewers};
 
-use super::guard::{Damage, Guard};
+use super::guard::{Damage, Guard, catch_quietly};
 use crate::capture::bus::Word;
 use crate::capture::time::Timescale;
 use crate::capture::{Error, decode_text};
@@ -67,14 +66,18 @@ impl Kind {
 
     /// The library panics on some damaged files.
     fn parse<T>(self, parse: impl FnOnce() -> wellen::Result<T>) -> Result<T, String> {
-        let why = match catch_unwind(AssertUnwindSafe(parse)) {
+        let why = match catch_quietly(parse) {
             Ok(Ok(parsed)) => return Ok(parsed),
             Ok(Err(wellen::WellenError::FailedToLoad(_, why))) => why,
             Ok(Err(error)) => error.to_string(),
-            Err(_) => "it cannot be parsed".to_owned(),
+            Err(why) => why,
+        };
+        let fault = match why.starts_with("not yet implemented") {
+            true => "holds something that cannot be read; dump only the buses and their clocks",
+            false => "is cut short or damaged",
         };
         Err(format!(
-            "the {} file is cut short or damaged ({:.200})",
+            "the {} file {fault} ({:.200})",
             self.name(),
             why.replace('\n', " ")
         ))

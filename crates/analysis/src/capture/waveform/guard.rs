@@ -1,10 +1,35 @@
-//! Ends a VCD file where the parser would go wrong without telling us.
+//! Keeps damaged files from leading the parser astray.
 //!
-//! It takes half a line for a whole one, as when a simulator was killed. And where time runs
-//! backwards, as in two files that were joined, it skips changes and prints to standard output.
+//! In VCD it takes half a line for a whole one, as when a simulator was killed. Where time runs
+//! backwards, as in two files that were joined, it skips changes and prints to standard output. On
+//! damaged FST and GHW files it panics.
 
+use std::cell::Cell;
 use std::io::{self, Read, Seek, SeekFrom};
-use std::sync::{Arc, OnceLock};
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::{Arc, Once, OnceLock};
+
+/// Returns the message of a panic, and does not print it.
+pub fn catch_quietly<T>(parse: impl FnOnce() -> T) -> Result<T, String> {
+    thread_local!(static IS_PARSING: Cell<bool> = const { Cell::new(false) });
+    static HOOK: Once = Once::new();
+    HOOK.call_once(|| {
+        let usual = panic::take_hook();
+        panic::set_hook(Box::new(move |info| {
+            if !IS_PARSING.get() {
+                usual(info);
+            }
+        }));
+    });
+    IS_PARSING.set(true);
+    let result = panic::catch_unwind(AssertUnwindSafe(parse));
+    IS_PARSING.set(false);
+    result.map_err(|payload| {
+        let text = payload.downcast_ref::<String>().map(String::as_str);
+        let text = text.or(payload.downcast_ref::<&str>().copied());
+        text.unwrap_or("it cannot be parsed").to_owned()
+    })
+}
 
 /// Why the file was ended early.
 pub type Damage = Arc<OnceLock<&'static str>>;
