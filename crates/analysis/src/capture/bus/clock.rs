@@ -7,10 +7,27 @@
 /// So many changes tell.
 const ENOUGH_CHANGES: u32 = 512;
 
+/// The rising edges of a clock so far.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Edges {
+    last: Option<u64>,
+    /// The shortest cycle, since a clock may be gated.
+    period: Option<u64>,
+}
+
+impl Edges {
+    /// Comes before the changes at the same time.
+    pub fn rise(&mut self, time: u64) {
+        if let Some(last) = self.last.replace(time) {
+            let cycle = time.saturating_sub(last);
+            self.period = Some(self.period.map_or(cycle, |period| period.min(cycle)));
+        }
+    }
+}
+
 /// How well the changes of a bus's signals follow one clock.
 #[derive(Clone, Debug)]
 pub struct ClockFit {
-    last_edge: Option<u64>,
     period: Option<u64>,
     /// For each signal: the edge before its last change, and how long before that was.
     latest: Vec<Option<(u64, u64)>>,
@@ -24,7 +41,6 @@ pub struct ClockFit {
 impl ClockFit {
     pub fn new(signals: usize) -> Self {
         Self {
-            last_edge: None,
             period: None,
             latest: vec![None; signals],
             changes: 0,
@@ -33,22 +49,12 @@ impl ClockFit {
         }
     }
 
-    /// Comes before the changes at the same time.
-    pub fn rise(&mut self, time: u64) {
-        if let Some(last) = self.last_edge.replace(time) {
-            self.period = Some(
-                self.period
-                    .unwrap_or(u64::MAX)
-                    .min(time.saturating_sub(last)),
-            );
-        }
-    }
-
-    pub fn change(&mut self, signal: usize, time: u64) {
+    pub fn change(&mut self, signal: usize, time: u64, clock: Edges) {
         if self.has_enough() {
             return;
         }
-        let edge = self.last_edge.unwrap_or(0);
+        self.period = clock.period;
+        let edge = clock.last.unwrap_or(0);
         let delay = time.saturating_sub(edge);
         self.changes += 1;
         if let Some((last_edge, last_delay)) = self.latest[signal].replace((edge, delay)) {
@@ -61,7 +67,7 @@ impl ClockFit {
         self.changes >= ENOUGH_CHANGES
     }
 
-    /// The shortest cycle, since a clock may be gated. `None` if it has not run.
+    /// `None` if the clock had not run by the last change.
     pub fn period(&self) -> Option<u64> {
         self.period
     }

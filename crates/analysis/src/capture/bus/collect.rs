@@ -32,6 +32,8 @@ struct Candidate {
     found: Option<Found>,
     /// The first row of the batches that showed no packet, and how many rows they had.
     skipped: Option<(u64, u64)>,
+    /// A digest of the last of them.
+    last_skipped: Option<u64>,
     first_loss: Option<(u64, String)>,
     remarks: Remarks,
 }
@@ -67,6 +69,7 @@ impl<'o> Collector<'o> {
                     .collect(),
                 found: None,
                 skipped: None,
+                last_skipped: None,
                 first_loss: None,
                 remarks,
             }
@@ -115,6 +118,10 @@ impl<'o> Collector<'o> {
     }
 
     fn try_batch(&mut self, bus: usize, is_last: bool) -> Result<(), Error> {
+        if !is_last && self.buses[bus].is_stuck() {
+            self.buses[bus].skip_batch();
+            return Ok(());
+        }
         // A table of one bus was made for its packets, however wrong their headers are.
         let is_meant =
             !self.options.buses.is_empty() || (self.timescale.is_none() && self.buses.len() == 1);
@@ -258,6 +265,16 @@ impl Candidate {
         let first = &self.readings[0];
         let is_at_end = matches!(first.batch.last(), Some(Event::Row(row)) if row.last);
         (is_at_end && first.batches() >= 1) || self.readings.iter().any(|it| it.batches() >= 4)
+    }
+
+    /// Whether the batch repeats one that had no packets, as when valid is tied high.
+    fn is_stuck(&mut self) -> bool {
+        let beats = self.readings.iter().flat_map(|it| rows(&it.batch));
+        let beats = beats.map(|row| (&row.bytes, &row.keep, row.first, row.last));
+        self.found.is_none() && {
+            let digest = Some(links::digest(Vec::from_iter(beats)));
+            std::mem::replace(&mut self.last_skipped, digest) == digest
+        }
     }
 
     fn take(&mut self, reading: usize, event: Event) -> Result<(), Error> {

@@ -303,6 +303,11 @@ impl Bus {
         self.marks_ends() || !self.segments[0].gates.is_empty()
     }
 
+    /// The valid or enable of each segment, where it has one.
+    pub fn valids(&self) -> impl Iterator<Item = Option<usize>> {
+        self.segments.iter().map(|it| it.gates.first().copied())
+    }
+
     /// All of its signals.
     pub fn columns(&self) -> Vec<usize> {
         let of = |it: &Segment| {

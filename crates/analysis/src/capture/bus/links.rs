@@ -39,7 +39,7 @@ fn remember<T: Eq + Hash>(set: &mut FxHashSet<T>, item: Option<T>) {
     set.extend(item.filter(|_| set.len() < MAX_REMEMBERED));
 }
 
-fn digest(value: impl Hash) -> u64 {
+pub fn digest(value: impl Hash) -> u64 {
     let mut hasher = FxHasher::default();
     value.hash(&mut hasher);
     hasher.finish()

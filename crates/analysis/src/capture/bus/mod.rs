@@ -18,7 +18,7 @@ mod wiring;
 pub mod tests;
 
 pub use choice::{BusChoice, signal_named};
-pub use clock::ClockFit;
+pub use clock::{ClockFit, Edges};
 pub use collect::Collector;
 pub use decode::{
     Bus, Field, Handshake, KeepField, KeepKind, Level, Moment, Protocol, Segment, Values, Word,

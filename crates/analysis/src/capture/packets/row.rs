@@ -22,7 +22,7 @@ pub struct Row {
     pub last: bool,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Keep {
     /// From bit 0 up.
     Mask(Vec<bool>),

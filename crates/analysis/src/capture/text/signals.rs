@@ -5,7 +5,8 @@ use super::lines::Line;
 use super::table::{Cells, Table, level, split};
 use super::tokens::tokens;
 use crate::capture::bus::{
-    self, Bus, ClockFit, Field, Fields, KeepField, KeepKind, Role, Signal, Source, split_range,
+    self, Bus, ClockFit, Edges, Field, Fields, KeepField, KeepKind, Role, Signal, Source,
+    split_range,
 };
 use crate::capture::{Error, Options};
 
@@ -219,14 +220,14 @@ fn table(
 /// Whether the bus follows the clock in this column. An analyser may also probe a slower one.
 fn has_several_rows_a_cycle(clock: usize, bus: &Bus, rows: &[Vec<&str>]) -> bool {
     let columns = bus.columns();
-    let mut fit = ClockFit::new(columns.len());
+    let (mut fit, mut edges) = (ClockFit::new(columns.len()), Edges::default());
     for (time, [before, now]) in (0..).zip(rows.array_windows()) {
         if [level(before[clock]), level(now[clock])] == [Some(false), Some(true)] {
-            fit.rise(time);
+            edges.rise(time);
         }
         for (index, &column) in columns.iter().enumerate() {
             if before[column] != now[column] {
-                fit.change(index, time);
+                fit.change(index, time, edges);
             }
         }
     }

@@ -3,7 +3,7 @@
 use super::file::Step;
 use super::signals::Design;
 use crate::capture::Error;
-use crate::capture::bus::{ClockFit, Level};
+use crate::capture::bus::{ClockFit, Edges, Level};
 use crate::capture::remarks::Remarks;
 
 /// Measures, step by step.
@@ -15,8 +15,8 @@ pub struct Fits<'a> {
     fits: Vec<Vec<ClockFit>>,
     /// For each probe: the buses that it belongs to, and which of their signals it is.
     signals: Vec<Vec<(usize, usize)>>,
-    /// For each probe: the buses that it may clock, and which of their clocks it is.
-    clocked: Vec<Vec<(usize, usize)>>,
+    /// For each probe that may be a clock: its column and its edges.
+    edges: Vec<Option<(usize, Edges)>>,
     /// The buses that have several clocks, and have not yet shown which is theirs.
     undecided: usize,
 }
@@ -24,7 +24,7 @@ pub struct Fits<'a> {
 impl<'a> Fits<'a> {
     pub fn new(design: &'a Design, clocks: &'a [Vec<usize>]) -> Self {
         let mut signals = vec![Vec::new(); design.probes.len()];
-        let (mut clocked, mut fits) = (signals.clone(), Vec::new());
+        let (mut edges, mut fits) = (vec![None; signals.len()], Vec::new());
         for (index, (bus, clocks)) in design.buses.iter().zip(clocks).enumerate() {
             let columns = bus.columns();
             for (signal, &column) in columns.iter().enumerate() {
@@ -33,8 +33,8 @@ impl<'a> Fits<'a> {
                     signals[design.probe(column)].push((index, signal));
                 }
             }
-            for (clock, &column) in clocks.iter().enumerate() {
-                clocked[design.probe(column)].push((index, clock));
+            for &column in clocks {
+                edges[design.probe(column)] = Some((column, Edges::default()));
             }
             fits.push(vec![ClockFit::new(columns.len()); clocks.len()]);
         }
@@ -44,15 +44,17 @@ impl<'a> Fits<'a> {
             clocks,
             fits,
             signals,
-            clocked,
+            edges,
             undecided,
         }
     }
 
     pub fn take(&mut self, step: &Step<'_>) {
-        for &(bus, clock) in step.changed.iter().flat_map(|&probe| &self.clocked[probe]) {
-            if self.design.edge(self.clocks[bus][clock], step) == [Level::Low, Level::High] {
-                self.fits[bus][clock].rise(step.time);
+        for &probe in step.changed {
+            if let Some((column, edges)) = &mut self.edges[probe]
+                && self.design.edge(*column, step) == [Level::Low, Level::High]
+            {
+                edges.rise(step.time);
             }
         }
         // Leaving the unknown state is no change that a clock has made.
@@ -65,8 +67,10 @@ impl<'a> Fits<'a> {
         for &(bus, signal) in changed.flat_map(|&probe| &self.signals[probe]) {
             let fits = &mut self.fits[bus];
             if !fits[0].has_enough() {
-                fits.iter_mut()
-                    .for_each(|fit| fit.change(signal, step.time));
+                for (fit, &clock) in fits.iter_mut().zip(&self.clocks[bus]) {
+                    let (_, edges) = self.edges[self.design.probe(clock)].unwrap_or_default();
+                    fit.change(signal, step.time, edges);
+                }
                 self.undecided -= usize::from(fits.len() > 1 && fits[0].has_enough());
             }
         }

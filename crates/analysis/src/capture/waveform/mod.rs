@@ -4,6 +4,7 @@
 //! chooses one. The second samples each bus at the rising edges of its clock.
 
 mod clocks;
+mod domains;
 mod file;
 mod guard;
 mod signals;
@@ -16,12 +17,12 @@ use std::io::{Read, Seek};
 use std::ops::{ControlFlow, RangeInclusive};
 
 use clocks::Fits;
+use domains::Domains;
 pub use file::Kind;
 use file::Waveform;
-use signals::{Design, Snapshot};
+use signals::Design;
 
-use super::bus::{Buses, Collector, Level, Moment};
-use super::packets::Event;
+use super::bus::{Buses, Collector, Moment};
 use super::remarks::Remarks;
 use super::{Error, Options, Place, Rereadable, SimTime};
 
@@ -64,33 +65,15 @@ pub fn read<R: Read + Seek + Send + Sync + 'static>(
     }
     let mut collector = Collector::new(buses, Some(timescale), options);
     let mut fits = Fits::new(&design, &clocks);
+    let mut domains = Domains::new(&design, &clocks.concat());
     let cut = waveform.steps(&design.probes, |step| {
         fits.take(step);
-        let (line, time) = (step.time, Some(timescale.time(step.time).duration()));
-        for (index, clock) in clocks.iter().enumerate() {
-            match design.edge(clock[0], step) {
-                [Level::Low, Level::High] => {
-                    let moment = Moment {
-                        line,
-                        time,
-                        stream: 0,
-                    };
-                    collector.read(
-                        index,
-                        &Snapshot {
-                            design: &design,
-                            step,
-                        },
-                        moment,
-                    )?;
-                }
-                // $dumpoff makes every signal unknown.
-                [Level::Low | Level::High, Level::Unknown] => {
-                    collector.tell(index, &Event::Interruption)?
-                }
-                _ => {}
-            }
-        }
+        let moment = Moment {
+            line: step.time,
+            time: Some(timescale.time(step.time).duration()),
+            stream: 0,
+        };
+        domains.take(step, moment, &mut collector)?;
         Ok(ControlFlow::Continue(()))
     })?;
     collector.drain()?;

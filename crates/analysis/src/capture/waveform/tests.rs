@@ -123,6 +123,18 @@ fn an_unknown_handshake_is_reported_with_its_time() {
 }
 
 #[test]
+fn a_pause_in_the_dump_cuts_only_the_packet_under_way() {
+    let frames = sends(1, 2);
+    let dump = axis("tx_", &frames).vcd();
+    let contents = read(dump.replace("#82\n", "#81\n$dumpoff\nxc\n$end\n#82\n$dumpon\n$end\n"));
+    assert!(
+        contents.notes.concat().contains("ends inside"),
+        "{contents:?}"
+    );
+    assert_eq!(contents.frames.last(), frames.last());
+}
+
+#[test]
 fn a_damaged_file_is_read_up_to_the_damage() {
     let frames = sends(1, 2);
     let dump = axis("tx_", &frames).vcd();
