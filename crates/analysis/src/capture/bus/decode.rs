@@ -360,6 +360,7 @@ impl Bus {
     pub fn describe(&self) -> String {
         let bits = 8 * self.lanes();
         let kind = match self.protocol {
+            Protocol::Stream if bits == 8 => "an 8-bit bus".to_owned(),
             Protocol::Stream => format!("a {bits}-bit bus"),
             Protocol::Lbus => format!(
                 "{bits}-bit LBUS in {} segments, the first of them",

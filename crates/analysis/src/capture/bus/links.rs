@@ -11,7 +11,7 @@ use super::names::shared_prefix;
 use super::store::Track;
 use crate::capture::Record;
 use crate::capture::remarks::Remarks;
-use crate::wire::{Bth, Content, Frame, Icrc, ROCE_PORT};
+use crate::wire::{Bth, Content, Frame, Icrc, ROCE_PORT, Start};
 
 /// The first so many paths and packets of a bus stand for all.
 const MAX_REMEMBERED: usize = 4096;
@@ -84,42 +84,50 @@ impl Traffic {
     }
 }
 
-fn level(bus: &Bus) -> (bool, usize) {
-    (bus.is_register, bus.depth)
+/// How far inside the design a bus is. In one module, that with fewer headers is further in.
+fn level(track: &Track) -> (bool, usize, u8) {
+    let missing_headers = match track.layout.lead.skip().1 {
+        Start::Ethernet => 0,
+        Start::Ip | Start::Grh => 1,
+        Start::Bth => 2,
+    };
+    (track.bus.is_register, track.bus.depth, missing_headers)
 }
 
 /// Drops each bus of a waveform that is an outer one under a second name.
 pub fn remove_aliases<T>(tracks: &mut Vec<(Track, Traffic, T)>) {
-    tracks.sort_by_key(|(track, ..)| level(&track.bus));
+    tracks.sort_by_key(|(track, ..)| level(track));
     let mut seen = FxHashSet::default();
     tracks.retain(|(_, traffic, _)| seen.insert((traffic.content, traffic.timing)));
 }
 
 /// Takes the inner stages out of the tracks, which begin with the outermost.
 ///
-/// Inside a design, a packet may not have its ICRC yet, or may have lost it. So a stream is not
-/// judged if a bus further out has its packets, unless it is a port and has a right ICRC.
+/// Inside a design, a packet may not have its ICRC yet, or may have lost it, and any datagram looks
+/// like RoCE once its UDP header is gone. So a stream is not judged if one further out has its packets.
 pub fn remove_inner<T>(tracks: &mut Vec<(Track, Traffic, T)>) -> Vec<Bus> {
     let (mut inner, mut judged) = (Vec::<Bus>::new(), Vec::<(Track, Traffic, T)>::new());
     for (track, traffic, rest) in tracks.drain(..) {
         let bus = &track.bus;
-        let outer = || {
-            judged
-                .iter()
-                .filter(|it| level(&it.0.bus) < level(bus))
-                .map(|it| &it.1.packets)
+        let outer = judged.iter().filter(|it| level(&it.0) < level(&track));
+        let outer = outer.map(|it| &it.1).filter(|it| !it.packets.is_empty());
+        let outer = Vec::from_iter(outer);
+        let is_outside = |packet: &&_| outer.iter().any(|it| it.packets.contains(*packet));
+        let shared = traffic.packets.iter().filter(is_outside).count();
+        // A shifter or a multiplexer garbles the packets that pass through it.
+        let may_pass_through = |other: &&Traffic| match track.layout.lead.skip().1 {
+            Start::Bth => other.has_good_icrc,
+            _ => !other.paths.is_disjoint(&traffic.paths),
         };
-        let shared =
-            (traffic.packets.iter()).filter(|packet| outer().any(|it| it.contains(packet)));
-        let is_covered =
-            outer().any(|it| !it.is_empty()) && 2 * shared.count() >= traffic.packets.len();
-        let is_stage =
-            bus.protocol == Protocol::Stream && (bus.is_register || !traffic.has_good_icrc);
+        let is_covered = !outer.is_empty()
+            && (bus.is_register
+                || 2 * shared >= traffic.packets.len()
+                || (!traffic.has_good_icrc && outer.iter().any(may_pass_through)));
         let is_answer = traffic.packets.is_empty() && !bus.is_register && {
-            let mut near = judged.iter().filter(|it| it.0.bus.depth == bus.depth);
+            let mut near = judged.iter().filter(|it| level(&it.0) == level(&track));
             near.any(|it| it.1.is_opposite(&traffic))
         };
-        match is_stage && is_covered && !is_answer {
+        match bus.protocol == Protocol::Stream && is_covered && !is_answer {
             true => inner.push(track.bus),
             false => judged.push((track, traffic, rest)),
         }

@@ -49,6 +49,27 @@ fn every_bus_that_is_left_out_is_named() {
     assert_eq!(inner.frames, unfinished);
 }
 
+#[test]
+fn a_stream_of_udp_payloads_beside_its_frames_is_an_inner_stage() {
+    let frames = sends(1, 2);
+    let mut payloads = Vec::from_iter(frames.iter().map(|frame| frame[42..].to_vec()));
+    payloads.push(vec![0x33; 64]);
+    let trace = axis("udp_", &payloads).beside(axis("tx_", &frames));
+    let guesses = assert_carries(&trace.vcd(), &frames).guesses;
+    assert!(guesses[1].ends_with("(--bus chooses them): tb.udp_tdata"));
+}
+
+#[test]
+fn garbled_packets_further_in_count_only_if_they_never_come_out() {
+    let outer = axis("rx_", &sends(1, 2));
+    for (from, to, expected) in [(1, 2, "tb.rx"), (2, 1, "tb.rx+tb.core.a")] {
+        let mut garbled = sends(from, to);
+        garbled.iter_mut().for_each(|frame| frame[48] = 0x77);
+        let trace = outer.clone().beside(axis("core.a_", &garbled));
+        assert_eq!(links(&trace, &[]), [expected]);
+    }
+}
+
 /// The dump with a clock that is a fifth as fast as its own, and one that is twice as fast.
 fn with_more_clocks(dump: &str) -> String {
     let line = |line: &str| match line.strip_prefix('#') {
