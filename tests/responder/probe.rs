@@ -81,7 +81,7 @@ fn uc_and_ud_are_judged_by_memory_and_by_replies() {
             let passed = with_result(&report, "pass").len();
             assert!(status == 0 && passed >= 6, "{report}");
         }
-        let (report, _) = probe("--fault drop,op=send,nth=2", "-c ud --case ud-sends");
+        let (report, _) = probe("--fault drop,op=send,nth=3", "-c ud --case ud-sends");
         assert_eq!(report["cases"][0]["mistake"], "responder.refuses-valid");
 
         let uc = "--qp qpn=0x12,peer-qpn=0x23,psn=0,type=uc";

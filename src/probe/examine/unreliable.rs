@@ -64,9 +64,12 @@ impl<'a> Unreliable<'a> {
             replied: 0,
         };
         if peer.requester.connection.offer.has_receives == Some(true) {
-            let start = peer.requester.tap.now();
-            let (sent, reply) = peer.ping()?;
-            if let Some(reply) = reply {
+            // The second is timed, since a server may still be starting at the first.
+            for _ in 0..2 {
+                let start = peer.requester.tap.now();
+                let (sent, Some(reply)) = peer.ping()? else {
+                    break;
+                };
                 peer.requester.delay = peer.requester.tap.now() - start;
                 peer.replies = match reply == sent {
                     true => Replies::Echoes,
