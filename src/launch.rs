@@ -13,6 +13,7 @@ use std::sync::Arc;
 
 use softroce_io::{Place, Runtime, Sharing};
 
+use self::job::Job;
 use crate::connect::spec::{BenchSpec, FaultSpec, parse_mtu};
 use crate::endpoint::framer::Marking;
 use crate::link::Share;
@@ -149,7 +150,9 @@ impl Launch {
             (None, name) => name.map_or(Place::Local, Place::Interface),
         };
         let words = |error: crate::verbs::Error| error.to_string();
-        let link = options.open_link(place, Sharing::Slot).map_err(words)?;
+        let is_new =
+            |line: &str| !self.quiet && Job::current().is_none_or(|job| job.is_first_to_say(line));
+        let link = (options.open_link(place, Sharing::Slot, is_new)).map_err(words)?;
         let share = match link.share {
             Some(share) => share,
             // An address of our own is one process's, and so are its CM ports.
@@ -161,6 +164,9 @@ impl Launch {
             driver.limit_mtu(limit);
         }
         driver.inject(&self.bench());
+        if !self.quiet {
+            driver.drops.hold = Some(Job::hold);
+        }
         let (json, pcap) = (self.json.as_deref(), self.pcap.as_deref());
         if json.or(pcap).is_some() {
             driver.recorder = Some(Recorder::claim(&mut driver.endpoint, json, pcap)?);

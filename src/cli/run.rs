@@ -6,7 +6,7 @@ mod verdict;
 
 use std::env;
 use std::ffi::{OsStr, OsString};
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::Read;
 use std::net::IpAddr;
 use std::os::unix::ffi::OsStrExt;
@@ -24,6 +24,7 @@ use crate::connect::spec;
 use crate::endpoint::framer::Marking;
 use crate::launch::Launch;
 use crate::link::Interface;
+use crate::report::live::parts;
 use crate::wire::{Mac, Mtu};
 
 #[derive(Debug, clap::Args)]
@@ -109,11 +110,12 @@ pub fn run(args: Args) -> Outcome {
         command,
         library,
         launch,
-        verdict: Verdict::new(&args.command[0], args.quiet, args.require_traffic),
+        verdict: Verdict::new(args.quiet, args.require_traffic),
     })?)
 }
 
-/// Empties the files of `--json` and `--pcap`, unless the program needs them or cannot start.
+/// Empties the files of `--json` and `--pcap`, unless the program needs them or cannot start,
+/// and removes their parts from an earlier job.
 /// Returns their whole paths, since the program may change its directory.
 fn begin_reports(
     [json, pcap]: [Option<PathBuf>; 2],
@@ -128,7 +130,8 @@ fn begin_reports(
     outputs.avoid(named, "the program")?;
     outputs.avoid(library, "the program's library")?;
     outputs.avoid(Path::new("-"), "the program's standard input")?;
-    for path in command[1..].iter().flat_map(|word| paths_in(word)) {
+    let arguments = Vec::from_iter(command[1..].iter().flat_map(|word| paths_in(word)));
+    for path in &arguments {
         outputs.avoid(path, "an argument of the program")?;
     }
     let can_start = program.is_some_and(|program| has_interpreter(&program));
@@ -142,10 +145,30 @@ fn begin_reports(
         if !file.metadata()?.is_file() {
             rustix::io::fcntl_setfd(&file, rustix::io::FdFlags::empty())?;
             std::mem::forget(file);
+        } else {
+            remove_parts(&path, &arguments)?;
         }
         Ok(Some(path))
     };
     Ok([begin(json)?, begin(pcap)?])
+}
+
+/// One that the program is given, as an argument or as standard input, stays.
+fn remove_parts(file: &Path, arguments: &[&Path]) -> Result<(), Failure> {
+    let inputs = arguments.iter().copied().chain([Path::new("/dev/stdin")]);
+    let inputs = Vec::from_iter(inputs.filter_map(|path| path.canonicalize().ok()));
+    for part in parts::beside(file) {
+        if part.canonicalize().is_ok_and(|it| !inputs.contains(&it))
+            && let Err(error) = fs::remove_file(&part)
+            && error.kind() != std::io::ErrorKind::NotFound
+        {
+            let name = part.display();
+            return Err(
+                format!("{name}: cannot remove this part of an earlier run: {error}").into(),
+            );
+        }
+    }
+    Ok(())
 }
 
 /// The files that an argument may name: as `FILE`, `--option=FILE` or `-oFILE`.

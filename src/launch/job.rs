@@ -4,7 +4,7 @@
 
 use std::collections::BTreeSet;
 use std::fs::{self, File, OpenOptions};
-use std::io::{self, Write};
+use std::io::{self, Seek, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::os::unix::net::{SocketAddr, UnixDatagram};
@@ -26,14 +26,18 @@ pub enum Sign {
     Connected,
     /// A packet other than the connection manager's was executed, or one was sent that gets no ACK.
     Moved,
+    /// A work request failed, or a packet was refused. So it did try RDMA.
+    Refused,
     /// It met a failure, or ended with one.
     Failed,
 }
 
 impl Sign {
-    pub const ALL: [Sign; 7] = {
+    pub const ALL: [Sign; 8] = {
         use Sign::*;
-        [Listed, UsedTcp, Opened, Allocated, Connected, Moved, Failed]
+        [
+            Listed, UsedTcp, Opened, Allocated, Connected, Moved, Refused, Failed,
+        ]
     };
 }
 
@@ -44,6 +48,8 @@ pub const ROWS: usize = 64;
 const SIGNS: usize = ROWS * COUNTERS * size_of::<u64>();
 const LINES: usize = SIGNS + Sign::ALL.len();
 const MOST_BYTES: u64 = 4 << 20;
+/// It begins a line that was printed, and not held back.
+const SAID: char = '\0';
 
 /// The way to a job's file. It holds no descriptor, since programs close those that they do not know.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -120,15 +126,38 @@ impl Job {
         self.read(SIGNS + sign as usize, Some(1)) == Some(vec![1])
     }
 
-    /// Keeps a line back. False if the job cannot be reached.
-    pub fn hold(&self, line: &str) -> bool {
+    /// Keeps a line back in the current job. False if that cannot be reached, or `RUST_LOG` is set.
+    pub fn hold(line: &str) -> bool {
+        let job = Job::current().filter(|_| std::env::var_os("RUST_LOG").is_none());
         let has_room = |file: &File| file.metadata().is_ok_and(|it| it.len() < MOST_BYTES);
-        self.open(File::options().append(true))
+        job.and_then(|job| job.open(File::options().append(true)))
             .is_some_and(|mut file| !has_room(&file) || file.write_all(line.as_bytes()).is_ok())
     }
 
     pub fn held(&self) -> String {
-        String::from_utf8_lossy(&self.read(LINES, None).unwrap_or_default()).into_owned()
+        let bytes = self.read(LINES, None).unwrap_or_default();
+        let text = String::from_utf8_lossy(&bytes);
+        String::from_iter(
+            text.split_inclusive('\n')
+                .filter(|it| !it.starts_with(SAID)),
+        )
+    }
+
+    /// Whether no process of the job has asked this of the line before.
+    pub fn is_first_to_say(&self, line: &str) -> bool {
+        let entry = format!("{SAID}{:08x}\n", crc32fast::hash(line.as_bytes()));
+        let first_end = || {
+            let lines = self.read(LINES, None)?;
+            let start = (lines.windows(entry.len())).position(|it| it == entry.as_bytes())?;
+            Some((LINES + start + entry.len()) as u64)
+        };
+        // Of several that append at once, each sees the same entry first.
+        let race = || {
+            let mut file = self.open(File::options().append(true))?;
+            file.write_all(entry.as_bytes()).ok()?;
+            Some(file.stream_position().ok()? == first_end()?)
+        };
+        first_end().is_none() && race().unwrap_or(true)
     }
 
     /// Lets other jobs on the port find our counters, while the result is kept.

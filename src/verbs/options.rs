@@ -106,12 +106,17 @@ impl DeviceOptions {
     }
 
     pub(crate) fn open_at(&self, place: Place, sharing: Sharing) -> Result<Device> {
-        let link = self.open_link(place, sharing)?;
+        let link = self.open_link(place, sharing, |_| true)?;
         self.start(link.attachment, &link.runtime)
     }
 
-    /// Logs what may keep packets from the device.
-    pub(crate) fn open_link(&self, place: Place, sharing: Sharing) -> Result<Opened> {
+    /// Logs what may keep packets from the device, if `is_new` says so of the line.
+    pub(crate) fn open_link(
+        &self,
+        place: Place,
+        sharing: Sharing,
+        is_new: impl Fn(&str) -> bool,
+    ) -> Result<Opened> {
         let options = LinkOptions {
             own_addresses: self.own_addresses.clone(),
             vlans: self.vlans()?,
@@ -121,12 +126,16 @@ impl DeviceOptions {
             ..LinkOptions::new(place, sharing)
         };
         let link = options.open(fastrand::u64(..)).map_err(Explain::explain)?;
-        for problem in &link.problems {
+        for problem in link.problems.iter().filter(|it| is_new(&it.to_string())) {
             tracing::warn!(fix = problem.fix(), "{problem}");
         }
         if let (Place::Interface(name), true) = (&options.place, link.lacks_rights) {
             let caveat = UdpLink::CAVEAT;
-            tracing::warn!("no raw-socket rights, so {name} is used through UDP sockets; {caveat}");
+            let line =
+                format!("no raw-socket rights, so {name} is used through UDP sockets; {caveat}");
+            if is_new(&line) {
+                tracing::warn!("{line}");
+            }
         } else if let Some(caveat) = link.caveat() {
             tracing::info!("{caveat}");
         }

@@ -1,6 +1,5 @@
 //! How a call fails: an errno for the program, and a line for its user.
 
-use std::env;
 use std::ffi::c_int;
 use std::fmt::Display;
 use std::hash::BuildHasher;
@@ -140,11 +139,8 @@ pub fn warn(line: impl Display) {
 
 /// For a line that a correct program may draw: `softroce run` shows it only if the job fails.
 pub fn hold(line: impl Display) {
-    let is_held = |line: &String| {
-        env::var_os("RUST_LOG").is_none() && Job::current().is_some_and(|job| job.hold(line))
-    };
     unless_frequent(line)
-        .filter(|line| !is_held(line))
+        .filter(|line| !Job::hold(line))
         .inspect(|line| print(line));
 }
 

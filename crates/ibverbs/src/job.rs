@@ -1,7 +1,7 @@
 //! This process's part in the job that `softroce run` watches.
 
 use std::fs::File;
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU16, AtomicU64, Ordering::Relaxed};
 use std::{env, ptr};
 
 use rustix::mm::{MapFlags, ProtFlags, mmap};
@@ -12,7 +12,7 @@ use softroce::verbs::raw::Driver;
 use softroce_proto::endpoint::Tally;
 use softroce_proto::transport::Counters;
 
-static NOTED: AtomicU8 = AtomicU8::new(0);
+static NOTED: AtomicU16 = AtomicU16::new(0);
 
 #[inline]
 pub fn note(sign: Sign) {
@@ -34,7 +34,13 @@ fn note_first(sign: Sign) {
         return;
     };
     let is_tool = env::args_os().next().is_some_and(|name| only_lists(&name));
-    let counts = |sign| !is_tool || matches!(sign, Sign::Listed | Sign::Moved | Sign::Failed);
+    let counts = |sign| {
+        !is_tool
+            || matches!(
+                sign,
+                Sign::Listed | Sign::Opened | Sign::Moved | Sign::Failed
+            )
+    };
     let signs = Sign::ALL
         .into_iter()
         .filter(|it| is_noted(*it) && counts(*it));
@@ -130,6 +136,14 @@ impl Publisher {
     fn note_progress(&self, driver: &Driver) {
         if driver.has_connected {
             note(Sign::Connected);
+        }
+        let (drops, counters) = (&driver.drops, driver.endpoint.engine.counters());
+        // Before any QP is connected, a stray packet cannot have been meant for this program.
+        if drops.has_refused
+            || (drops.has_strays && driver.has_connected)
+            || counters.req_cqe_error > counters.req_cqe_flush_error
+        {
+            note(Sign::Refused);
         }
         let has_sent = self.has_posted_unreliable.load(Relaxed)
             && driver.endpoint.tally.sent > self.published[1].load(Relaxed);

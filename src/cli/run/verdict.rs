@@ -1,9 +1,6 @@
 //! What `softroce run` says when the job has ended.
 
-use std::ffi::OsStr;
-
 use crate::launch::job::{Job, Sign};
-use crate::launch::only_lists;
 
 const MOST_LINES: usize = 20;
 
@@ -15,10 +12,10 @@ pub struct Verdict {
 }
 
 impl Verdict {
-    pub fn new(program: &OsStr, is_quiet: bool, requires_traffic: bool) -> Verdict {
+    pub fn new(is_quiet: bool, requires_traffic: bool) -> Verdict {
         Verdict {
             is_quiet,
-            requires_traffic: requires_traffic && !only_lists(program),
+            requires_traffic,
         }
     }
 
@@ -38,7 +35,14 @@ impl Verdict {
                 say(format_args!("earlier, and perhaps harmless: {line}"));
             }
         }
-        if is_idle {
+        if has(Sign::Refused) {
+            // The failure has its own line, so all that is left to explain is our status.
+            if is_missing && !has_failed {
+                say(format_args!(
+                    "error: --require-traffic: RDMA was tried, but no request succeeded"
+                ));
+            }
+        } else if is_idle {
             let error = if is_missing { "error: " } else { "" };
             say(format_args!("{error}no RDMA traffic: {}", why_idle(has)));
         }

@@ -5,6 +5,7 @@
 
 mod json;
 mod outputs;
+pub mod parts;
 mod recorder;
 mod spool;
 mod summary;

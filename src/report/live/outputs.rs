@@ -85,12 +85,19 @@ impl Outputs {
     }
 
     pub fn record_to(&mut self, path: &Path, sink: Sink) -> Result<(), String> {
-        self.record_as(format!("--pcap {}", path.display()), sink)
+        self.record_as(format!("--pcap {}", path.display()), sink, &[])
     }
 
     /// Messages about the sink start with `option`.
-    pub(super) fn record_as(&mut self, option: String, sink: Sink) -> Result<(), String> {
-        self.recording = Some(Named::new(option, sink, |sink| Writer::new(sink, &[]))?);
+    pub(super) fn record_as(
+        &mut self,
+        option: String,
+        sink: Sink,
+        comments: &[&str],
+    ) -> Result<(), String> {
+        self.recording = Some(Named::new(option, sink, |sink| {
+            Writer::new(sink, comments)
+        })?);
         Ok(())
     }
 

@@ -4,11 +4,11 @@
 //! the program can see its completion. No way of ending the program then loses it.
 
 use std::fs::File;
-use std::io;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
-use super::{Outputs, Reporter, Spool, Terminal, Totals};
+use super::{Outputs, Reporter, Spool, Terminal, Totals, parts};
 use crate::endpoint::Endpoint;
 use crate::endpoint::events::{Events, Reader};
 
@@ -49,7 +49,9 @@ impl Recorder {
     pub fn create(endpoint: &mut Endpoint, path: &Path) -> io::Result<Recorder> {
         let (mut outputs, file) = (silent_outputs(), Box::new(File::create(path)?));
         let option = format!("cannot record to {}", path.display());
-        outputs.record_as(option, file).map_err(io::Error::other)?;
+        outputs
+            .record_as(option, file, &[])
+            .map_err(io::Error::other)?;
         Ok(Recorder::new(endpoint, outputs, Vec::new(), Vec::new()))
     }
 
@@ -67,11 +69,19 @@ impl Recorder {
             pipes.extend(spool);
             Ok::<_, String>((path, sink))
         };
-        if let Some((path, sink)) = json.map(&mut create).transpose()? {
+        let process = std::process::id();
+        if let Some((path, mut sink)) = json.map(&mut create).transpose()? {
+            if json != Some(&path) {
+                let line = parts::first_line(endpoint.events.now(), process);
+                let written = sink.write_all(line.as_bytes());
+                written.map_err(|error| format!("{}: {error}", path.display()))?;
+            }
             outputs.write_json_to(&path, sink)?;
         }
         if let Some((path, sink)) = pcap.map(&mut create).transpose()? {
-            outputs.record_to(&path, sink)?;
+            let comment = (pcap != Some(&path)).then(|| parts::comment(process));
+            let option = format!("--pcap {}", path.display());
+            outputs.record_as(option, sink, comment.as_deref().as_slice())?;
         }
         Ok(Recorder::new(endpoint, outputs, pipes, files))
     }

@@ -53,13 +53,21 @@ impl Application for Driver {
         }
         let (verdict, engine) = (judged.judgement.verdict, &self.endpoint.engine);
         self.has_failed |= verdict.fatal;
-        if !self.has_executed && verdict.outcome == Outcome::Executed {
-            self.has_executed = destination_qpn(judged.bytes).is_some_and(|qpn| qpn.value() > 1);
-        }
         let rnr_naks = engine.counters().rnr_nak_retry_err;
         let is_rnr_nak = std::mem::replace(&mut self.rnr_naks, rnr_naks) != rnr_naks;
+        // A NAK is executed too, and shows that nothing has moved.
+        if !self.has_executed
+            && verdict.outcome == Outcome::Executed
+            && !verdict.fatal
+            && !is_rnr_nak
+        {
+            self.has_executed = destination_qpn(judged.bytes).is_some_and(|qpn| qpn.value() > 1);
+        }
         if judged.is_sound && (verdict.violation.is_some() || is_rnr_nak) {
             reasons::look_for_stall(&mut self.qps, engine, now, (judged.bytes, verdict));
+            // These draw no line of their own, but show that RDMA was tried.
+            self.drops.has_refused |=
+                is_rnr_nak || matches!(verdict.outcome, Outcome::Naked | Outcome::Duplicate);
         }
         if let Some(mut dropped) = Dropped::of(now, judged) {
             let is_own = self.endpoint.network.is_own(judged.source);

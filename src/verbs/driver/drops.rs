@@ -100,6 +100,15 @@ impl Dropped {
         error.during(format_args!("from {}", self.source))
     }
 
+    /// Whether it is for a queue pair or a connection that is not here. A dead process's peers send such.
+    fn is_stray(&self) -> bool {
+        matches!(
+            self.why,
+            Why::Packet(Violation::QpnUnknown { .. })
+                | Why::Message(Refusal::UnknownConnection { .. } | Refusal::NothingToDisconnect(_))
+        )
+    }
+
     /// Loss and reordering draw the others from two correct peers.
     fn is_fault(&self) -> bool {
         use Rule::*;
@@ -120,6 +129,14 @@ pub struct Drops {
     destroyed: VecDeque<Qpn>,
     /// The newest keys to be deregistered.
     deregistered: VecDeque<u32>,
+    /// What the latest line in the log was about.
+    logged: Option<Violation>,
+    /// A packet that was meant for this program has been refused.
+    pub has_refused: bool,
+    /// One has been refused that may be meant for a process that has ended.
+    pub has_strays: bool,
+    /// Takes the lines about those in place of the log, and says whether it did.
+    pub hold: Option<fn(&str) -> bool>,
 }
 
 fn deregistered() -> Error {
@@ -164,6 +181,11 @@ impl Drops {
         latest.is_some_and(|dropped| matches!(dropped.why, Why::Packet(why) if why == violation))
     }
 
+    /// Whether the latest line in the log has explained this.
+    pub fn has_logged(&self, violation: Violation) -> bool {
+        self.logged == Some(violation)
+    }
+
     pub fn note(&mut self, mut dropped: Dropped) {
         dropped.is_deregistered =
             matches!(dropped.why, Why::Packet(why) if self.is_deregistered(why));
@@ -187,12 +209,17 @@ impl Drops {
         };
         // A flood must not flood the log.
         let is_late = || dropped.qpn.is_some_and(|qpn| self.destroyed.contains(&qpn));
-        if dropped.is_fault()
-            && !dropped.is_routine
-            && !is_repeated
-            && !is_late()
-            && count.is_power_of_two()
-        {
+        let is_news = dropped.is_fault() && !dropped.is_routine && !is_repeated && !is_late();
+        let is_due = is_news && count.is_power_of_two();
+        self.has_strays |= is_news && dropped.is_stray();
+        self.has_refused |= is_news && !dropped.is_stray();
+        let hold = self.hold.filter(|_| is_due && dropped.is_stray());
+        let is_held = hold.is_some_and(|hold| hold(&format!("{deed} {}\n", dropped.error())));
+        if is_due && !is_held {
+            self.logged = match dropped.why {
+                Why::Packet(violation) => Some(violation),
+                Why::Message(_) => None,
+            };
             tracing::warn!(rule = rule.id(), count, "{deed} {}", dropped.error());
         } else {
             tracing::debug!(rule = rule.id(), count, "{deed} {}", dropped.error());

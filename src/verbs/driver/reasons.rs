@@ -35,9 +35,7 @@ impl Driver {
 
     pub fn why_failed(&self, completion: &Completion) -> Option<Error> {
         let Completion {
-            id,
             qpn,
-            kind,
             status,
             violation,
             ..
@@ -56,9 +54,17 @@ impl Driver {
         } else {
             ""
         };
-        Some(cause.during(format_args!(
-            "{kind:?} {id} on QP {qpn} ended with {status}{earlier}"
-        )))
+        Some(cause.during(format_args!("{}{earlier}", ending(completion))))
+    }
+
+    /// As [`Self::why_failed`], but it does not repeat what the log has just said.
+    pub fn failure_line(&self, completion: &Completion) -> Option<String> {
+        let error = self.why_failed(completion)?;
+        let logged = completion.violation.filter(|it| self.drops.has_logged(*it));
+        Some(match logged.map(|violation| violation.rule().id()) {
+            Some(rule) => format!("{}, for the reason above [{rule}]", ending(completion)),
+            None => error.to_string(),
+        })
     }
 
     /// Why an exchange with `peer` that began then has ended.
@@ -149,6 +155,17 @@ impl Driver {
             }
         }
     }
+}
+
+fn ending(completion: &Completion) -> String {
+    let Completion {
+        id,
+        qpn,
+        kind,
+        status,
+        ..
+    } = completion;
+    format!("{kind:?} {id} on QP {qpn} ended with {status}")
 }
 
 /// Takes a packet that broke a rule, or an RNR NAK, and logs the stall that it shows.

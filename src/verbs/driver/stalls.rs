@@ -45,7 +45,8 @@ pub struct Stalls {
     rnr_received: Option<RnrWait>,
     /// The lowest PSN that came ahead of `rq_psn`, and how often.
     lowest_ahead: Option<(Psn, u8)>,
-    has_reported_start: bool,
+    /// The first PSN has been reported as wrong, or has proved right.
+    is_start_settled: bool,
     /// A response that fits no request, and came before any that did.
     misfit: Option<(Psn, Syndrome)>,
 }
@@ -61,6 +62,9 @@ impl Stalls {
     ) -> Option<Error> {
         let psn = packet.psn();
         let syndrome = packet.headers.aeth.map(|aeth| aeth.syndrome);
+        // The packets behind one that drew a NAK, as for want of a receive, are ahead by no fault.
+        self.is_start_settled |=
+            verdict.outcome == Outcome::Naked && psn == qp.attributes.receive_psn;
         match verdict.violation {
             None => {
                 let is_endless = qp.attributes.rnr_retry == QpAttributes::RNR_RETRY_FOREVER;
@@ -83,9 +87,9 @@ impl Stalls {
                 }
                 None
             }
-            Some(violation) if !qp.has_executed && !self.has_reported_start => {
+            Some(violation) if !qp.has_executed && !self.is_start_settled => {
                 let wrong_start = self.note_first_request(qp, psn, violation);
-                wrong_start.inspect(|_| self.has_reported_start = true)
+                wrong_start.inspect(|_| self.is_start_settled = true)
             }
             Some(_) => None,
         }

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from test_loading import Shell
 from test_memory import build
-from test_run import CLEAN
+from test_run import CLEAN, UNPRIVILEGED
 
 HEAD = r"""
 #include <errno.h>
@@ -31,6 +31,26 @@ case.connect(qp, types.SimpleNamespace(qp_num=0x3F0000), ah_attr=path("0000:" * 
 data = [SGE(source.buf, int(sys.argv[1]), source.lkey)]
 qp.post_send(SendWR(opcode=e.IBV_WR_RDMA_WRITE, num_sge=1, sg=data))
 assert case.completion().status == e.IBV_WC_RETRY_EXC_ERR
+"""
+# Makes the mistake that its argument names, and ends with status 0.
+MISTAKEN = f"""
+import sys, types
+sys.path.append({str(Path(__file__).parent)!r})
+from test_explanations import *
+case, mistake = Case(), sys.argv[1]
+case.setUp()
+near, far, region = case.qp(), case.qp(), MR(case.pd, 4096, WRITABLE)
+here = path("0000:" * 5 + "ffff:7f00:0001")
+peer = types.SimpleNamespace(qp_num=far.qp_num ^ 0x100) if mistake == "qpn" else far
+case.connect(near, peer, ah_attr=here, timeout=12 if mistake == "qpn" else 20, rnr_retry=7 * (mistake == "late"))
+case.connect(far, near, ah_attr=here, min_rnr_timer=1)
+if mistake == "short":
+    far.post_recv(receive())
+near.post_send(SendWR(num_sge=1, sg=[SGE(region.buf, 4096, region.lkey ^ (mistake == "lkey"))]))
+if mistake == "late":
+    case.until(lambda: int(read("/sys/class/infiniband/softroce0/ports/1/hw_counters/out_of_buffer")) > 10)
+    far.post_recv(RecvWR(num_sge=1, sg=[SGE(region.buf, 4096, region.lkey)]))
+assert (case.completion().status == e.IBV_WC_SUCCESS) == (mistake == "late")
 """
 VALGRIND = "valgrind --quiet --error-exitcode=99 --fair-sched=yes"
 
@@ -60,7 +80,56 @@ class Verdicts(Programs):
 
     def test_listing_is_no_silent_pass(self):
         self.compile("LIST ibv_open_device(*list);")
-        self.quietly("softroce run -- ./program; softroce run --require-traffic -- ibv_devinfo")
+        self.quietly("softroce run -- ./program; softroce run -- ibv_devinfo")
+
+    def test_listing_is_not_the_traffic_that_was_required(self):
+        for program in ["ibv_devinfo", "sh -c ibv_devinfo"]:
+            done = self.shell(f"softroce run --require-traffic -- {program}")
+            self.assertRegex(done.stderr, "^softroce: error: no RDMA traffic: the program opened softroce0.*\n$")
+            self.assertEqual(done.returncode, 3)
+
+    def test_a_late_receive_for_several_packets_is_no_fault(self):
+        self.quietly("softroce run -- /usr/bin/python3 - late", input=MISTAKEN)
+
+    def test_a_failure_is_explained_once_and_no_fallback_is_suspected(self):
+        for mistake, rule in [("rnr", "rnr.retry-exceeded"), ("lkey", "lkey.invalid"), ("short", "length.receive")]:
+            for option, status in [("", 0), ("--require-traffic", 3)]:
+                done = self.shell(f"softroce run {option} -- /usr/bin/python3 - {mistake}", input=MISTAKEN)
+                self.assertEqual((done.returncode, done.stderr.count(f"[{rule}]. Fix")), (status, 1), done.stderr)
+                self.assertNotRegex(done.stderr, "no RDMA traffic|TCP")
+                self.assertEqual("no request succeeded" in done.stderr, status == 3)
+
+    def test_a_packet_for_a_qp_that_was_never_here_is_shown_only_if_the_job_fails(self):
+        # With its standard error elsewhere, only held lines reach ours.
+        for rest in ["", f"; {self.writer}"]:
+            done = self.shell(f"softroce run -- sh -c '/usr/bin/python3 - qpn 2>own {rest}'", input=MISTAKEN)
+            self.assertRegex(done.stderr, "^softroce: earlier.*qpn.unknown.*\n$")
+            self.assertNotIn("softroce: refused a packet", (self.folder / "own").read_text())
+        done = self.shell(f"softroce run -- sh -c '{self.writer}; /usr/bin/python3 - 0'", input=UNANSWERED)
+        self.assertEqual((done.returncode, done.stderr), (0, ""))
+
+    def test_the_udp_link_is_mentioned_once_a_job(self):
+        job = "sh -c 'ibv_devinfo & ibv_devinfo & ibv_devinfo; wait; ibv_devinfo'"
+        done = self.shell(f"{UNPRIVILEGED} softroce run --iface near -- {job}")
+        self.assertEqual(done.stderr.count("through UDP sockets"), 1, done.stderr)
+
+    def test_a_run_replaces_the_parts_of_the_last_one_and_no_other_file(self):
+        def parts():
+            return {path.name for path in self.folder.glob("[pj].*")}
+
+        line = f"softroce run --pcap p --json j -- sh -c '{self.writer}; {self.writer}'"
+        self.quietly(line)
+        old = parts()
+        self.assertEqual(len(old), 2)
+        part = max(old)
+        self.quietly(f"softroce check {part}")
+        self.quietly(f"cp p p.1; cp j j.1; cp {part} p.2; cp {part} {part}.kept; echo notes >p.3; ln -s {part} p.4")
+        others = parts() - old
+        self.assertEqual(self.shell("softroce run --pcap p --json j -- ./missing").returncode, 127)
+        self.quietly(f"softroce run --quiet --pcap p -- test -s {part}")
+        self.assertEqual(parts(), old | others)
+        self.quietly(line)
+        self.assertEqual((parts() & (old | others), len(parts() - others)), (others, 2))
 
     def test_the_traffic_of_children_counts(self):
         self.quietly(f"softroce run --require-traffic -- sh -c '{self.writer}; true'")

@@ -107,7 +107,7 @@ impl Cq {
                     let is_probe =
                         completion.was_empty_write && completion.status == Status::RetryExceeded;
                     let tell = if is_probe { hold } else { explain };
-                    driver.why_failed(&completion).into_iter().for_each(tell);
+                    driver.failure_line(&completion).into_iter().for_each(tell);
                 }
                 take(count, &completion);
                 count += 1;
