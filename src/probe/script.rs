@@ -41,6 +41,12 @@ impl Script {
         opcodes.any(|opcode| opcode.operation() == Operation::Write)
     }
 
+    /// Whether it has a fetch-and-add or a compare-and-swap.
+    pub fn has_atomics(&self) -> bool {
+        let mut opcodes = self.steps.iter().map(|it| it.request.headers.bth.opcode);
+        opcodes.any(|opcode| opcode.operation().is_atomic())
+    }
+
     /// The region at the end, as far as the set-up gives it.
     pub fn memory(&self) -> Vec<u8> {
         let mut memory = self.setup.region.clone();

@@ -139,6 +139,26 @@ fn cm_and_fixed_numbers_connect_too() {
 
 #[softroce_testing::needs(namespaces)]
 #[test]
+fn one_queue_pair_is_not_spent_before_the_cases_that_cannot_end_it() {
+    in_namespace(|| {
+        wire_up();
+        let cases = "--wait 20s --case fetch-and-add-wraps,compare-and-swap,atomic-write,\
+                     write-last-with-no-first,gap-is-naked-once,udp-checksum-is-set,bad-icrc";
+        let (report, _) = probe(DECLARED, &format!("{DECLARED} {cases}"));
+        let played = report["cases"].as_array().unwrap().iter();
+        let order = "gap-is-naked-once bad-icrc udp-checksum-is-set fetch-and-add-wraps \
+                     compare-and-swap atomic-write write-last-with-no-first";
+        assert!(
+            played
+                .map(|it| it["case"].as_str().unwrap())
+                .eq(order.split(' ')),
+            "{report}"
+        );
+    });
+}
+
+#[softroce_testing::needs(namespaces)]
+#[test]
 fn a_broken_responder_fails_the_case_that_is_about_its_fault() {
     in_namespace(|| {
         wire_up();

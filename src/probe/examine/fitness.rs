@@ -10,6 +10,33 @@ pub fn own_first_psn(script: &Script) -> Option<Psn> {
     Some(script.setup.psn).filter(|psn| *psn != Setup::USUAL_PSN || script.is_first)
 }
 
+/// How likely a case is to end the RC queue pair of a right responder.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Risk {
+    None,
+    /// Right responders differ, so one may refuse it.
+    Open,
+    Atomics,
+    Extension,
+    Fatal,
+    /// It is not even graded.
+    FatalAndOpen,
+}
+
+pub fn risk(case: &Case<'_>, script: &Script) -> Risk {
+    let is_open = case.open.or(case.not_on_rxe).or(case.differs).is_some();
+    let mut opcodes = script.steps.iter().map(|it| it.request.headers.bth.opcode);
+    match script.ends_in_error {
+        _ if script.setup.transport != Transport::Rc => Risk::None,
+        true if is_open => Risk::FatalAndOpen,
+        true => Risk::Fatal,
+        false if opcodes.any(|it| it.operation() == Operation::AtomicWrite) => Risk::Extension,
+        false if script.has_atomics() => Risk::Atomics,
+        false if is_open => Risk::Open,
+        false => Risk::None,
+    }
+}
+
 fn needs_own_headers(quirk: &Quirk) -> bool {
     use Quirk::*;
     !matches!(quirk, BadIcrc | CongestionMark | ReservedBits | Unpadded)

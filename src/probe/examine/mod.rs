@@ -20,7 +20,7 @@ use super::{Case, Fit, Side, Tap};
 use crate::rules::Rule;
 use crate::wire::{Mtu, Psn, Transport};
 use connect::Connector;
-use play::{Played, Session};
+use play::{NO_ATOMICS, Played, Session};
 use unreliable::Unreliable;
 
 /// How a responder did in one case.
@@ -46,7 +46,7 @@ pub struct Graded {
     pub mistake: Option<Rule>,
 }
 
-/// Runs the cases that end a connection last, and gives each result to `report`.
+/// Runs the cases that may end a connection last, and gives each result to `report`.
 /// `wait` is the longest that a response may take, if it is not to suit the link.
 pub fn examine(
     (peer, tap): (&Peer, &Tap),
@@ -60,14 +60,17 @@ pub fn examine(
         unreliable: Vec::new(),
         rc_fit: Fit::new(Mtu::Mtu256),
         latest: None,
+        lacks_atomics: false,
     };
     let connected = examiner.connect();
     tap.check_link().and(connected)?;
+    let has_few_qps = !examiner.connector.can_always_connect();
     cases.sort_by_cached_key(|case| {
         let script = case.script(Side::Ours, &examiner.rc_fit).ok()?;
         // No case makes a UC queue pair fresh, and rxe's is of no use after some of these.
         let may_upset = script.setup.transport != Transport::Rc && case.differs.is_some();
-        Some((script.ends_in_error, may_upset))
+        let risk = has_few_qps.then(|| fitness::risk(case, &script));
+        Some((risk, script.ends_in_error, may_upset))
     });
     cases.iter().try_for_each(|case| {
         let mut graded = None;
@@ -88,6 +91,8 @@ struct Examiner<'a> {
     rc_fit: Fit,
     /// The case that was played last, which is the likely cause if the responder hangs.
     latest: Option<&'static str>,
+    /// Finding that out has cost a queue pair, and one is enough.
+    lacks_atomics: bool,
 }
 
 impl<'a> Examiner<'a> {
@@ -109,7 +114,8 @@ impl<'a> Examiner<'a> {
             rules: script.rules.clone(),
             mistake,
         };
-        if let Some(why) = fitness::obstacle(case, &script, &self.connector) {
+        let no_atomics = (self.lacks_atomics && script.has_atomics()).then(|| NO_ATOMICS.into());
+        if let Some(why) = fitness::obstacle(case, &script, &self.connector).or(no_atomics) {
             report(graded((Grade::Skipped, why, None)));
             return Ok(());
         }
@@ -131,6 +137,7 @@ impl<'a> Examiner<'a> {
             return Ok(());
         };
         let (was_used, played) = (session.is_used, session.play(case)?);
+        self.lacks_atomics |= played.obstacle == Some(NO_ATOMICS);
         let mut outcome = self.grade(case, played);
         // The cases before it may have left the responder in a bad state.
         if outcome.0 == Grade::Fail && was_used && self.connector.can_always_connect() {

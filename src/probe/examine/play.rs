@@ -17,6 +17,8 @@ use crate::wire::{Nak, Psn, Syndrome};
 /// No case has more PSNs than this executed.
 const MOST_PSNS: i32 = 16;
 
+pub const NO_ATOMICS: &str = "it needs atomics, which drew NAK 0x61";
+
 /// What came of one case.
 #[derive(Debug, Default)]
 pub struct Played {
@@ -181,11 +183,10 @@ impl<'a> Session<'a> {
         let script = case.script(Side::Ours, &self.fit)?;
         let (is_prepared, mut played) = (self.state == State::InStep, Played::default());
         self.is_used = true;
-        let mut opcodes = script.steps.iter().map(|it| it.request.headers.bth.opcode);
-        if opcodes.any(|it| it.operation().is_atomic()) && self.allows(Access::REMOTE_ATOMIC) {
+        if script.has_atomics() && self.allows(Access::REMOTE_ATOMIC) {
             match self.try_atomics(script.word.map(|(word, _)| word)) {
                 Ok(true) => {}
-                Ok(false) => played.obstacle = Some("it needs atomics, which drew NAK 0x61"),
+                Ok(false) => played.obstacle = Some(NO_ATOMICS),
                 Err(error) => played.departure = Some(refused("before the case", &error)),
             }
             if played.obstacle.is_some() || played.departure.is_some() {
