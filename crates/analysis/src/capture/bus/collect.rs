@@ -236,7 +236,7 @@ impl<'o> Collector<'o> {
                 names(&mut active())
             ),
             None => format!(
-                "no sample is both valid and ready on {}",
+                "no sample is both valid and ready on {}; if the dump ends before the traffic begins, it may be cut short",
                 names(&mut self.buses.iter())
             ),
         })

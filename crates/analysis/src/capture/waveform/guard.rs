@@ -31,6 +31,12 @@ pub fn catch_quietly<T>(parse: impl FnOnce() -> T) -> Result<T, String> {
     })
 }
 
+/// The number that follows a `#`.
+fn time_in(text: &[u8]) -> Option<u64> {
+    let digits = text.split(u8::is_ascii_whitespace).next()?;
+    str::from_utf8(digits).ok()?.parse().ok()
+}
+
 /// Why the file was ended early.
 pub type Damage = Arc<OnceLock<&'static str>>;
 
@@ -61,8 +67,7 @@ impl<R> Guard<R> {
         let starts = memchr::memmem::find_iter(lines, b"\n#").map(|at| at + 1);
         let first = (!self.is_in_line && lines.starts_with(b"#")).then_some(0);
         for at in first.into_iter().chain(starts) {
-            let digits = lines[at + 1..].split(u8::is_ascii_whitespace).next();
-            match digits.and_then(|digits| str::from_utf8(digits).ok()?.parse().ok()) {
+            match time_in(&lines[at + 1..]) {
                 Some(time) if time < self.time => return at,
                 time => self.time = time.unwrap_or(self.time),
             }
@@ -86,9 +91,10 @@ impl<R: Read + Seek> Read for Guard<R> {
             // A line may be longer than the buffer.
             None if len == buffer.len() => len,
             None => {
-                // An editor may have taken away the last line end. Half a time does no harm.
+                // An editor may have taken away the last line end. Half a time is an earlier one.
                 let rest = buffer[..len].trim_ascii();
-                if !rest.is_empty() && !rest.starts_with(b"#") && !rest.ends_with(b"$end") {
+                let time = rest.strip_prefix(b"#").and_then(time_in);
+                if !rest.is_empty() && time < Some(self.time) && !rest.ends_with(b"$end") {
                     damage.set("the VCD file ends in the middle of a line").ok();
                 }
                 return Ok(0);
