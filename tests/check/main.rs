@@ -4,6 +4,7 @@ mod files;
 mod limits;
 mod replay;
 mod responders;
+mod unknown_bytes;
 mod waveforms;
 
 use std::fs;

@@ -40,7 +40,7 @@ pub use file::{Rereadable, open_file};
 pub use options::{Format, LaneOrder, Options};
 pub use packets::are_lanes_reversed;
 pub use reader::Reader;
-pub use record::{Direction, Record};
+pub use record::{Direction, Record, UnknownByte};
 pub use rotation::{FileSpan, Rotation};
 pub use text::decode_text;
 pub use time::SimTime;

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use super::Place;
 use crate::wire::Start;
 
 /// Which way a packet went, seen from the host that captured it.
@@ -9,6 +10,14 @@ use crate::wire::Start;
 pub enum Direction {
     Inbound,
     Outbound,
+}
+
+/// The first byte of a packet that a simulator had as X or Z. All such bytes are read as zero.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct UnknownByte {
+    pub offset: usize,
+    /// Of its beat.
+    pub place: Place,
 }
 
 /// A packet and what its file says about it.
@@ -35,6 +44,7 @@ pub struct Record<'a> {
     pub has_no_icrc: bool,
     /// It was decoded from the signals of a bus, so no sniffer can have cut it.
     pub is_from_bus: bool,
+    pub unknown: Option<UnknownByte>,
     /// The pcapng interface, or the kernel's interface index in a cooked v2 capture.
     pub interface: u32,
     pub direction: Option<Direction>,
@@ -58,6 +68,7 @@ impl<'a> Record<'a> {
             unreadable: false,
             has_no_icrc: false,
             is_from_bus: false,
+            unknown: None,
             interface: 0,
             direction: None,
             comment: None,

@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::coverage::{Coverage, Lack};
 use super::findings::{Claim, Findings, Tally};
 use super::flows::FlowId;
-use super::integrity::Senders;
+use super::integrity::{self, Senders};
 use super::judge::Judge;
 use super::learn::{CmExchanges, CoreExchanges, TcpStreams};
 use super::pauses::Egress;
@@ -107,6 +107,12 @@ impl Analyser {
         self.last = place;
         let (watch, mut judge) = self.between_frames();
         Coverage::Unchecked(Lack::Wrapped).count(&mut watch.packets, &mut judge);
+    }
+
+    /// Takes a frame of which nothing can be judged but its bytes that are X or Z.
+    pub fn observe_unknown(&mut self, observation: &Observation<'_>) {
+        let judge = &mut Judge::new(&mut self.findings, Subject::default(), observation.place);
+        integrity::blame_unknown(observation.unknown, judge);
     }
 
     /// Takes a connection whose numbers the caller knows at first hand.
@@ -260,6 +266,7 @@ impl Watch {
             qpn: None,
         };
         let judge = &mut Judge::new(findings, subject, observation.place);
+        integrity::blame_unknown(observation.unknown, judge);
         if !matches!(frame.content, Content::Arp(_)) {
             self.surroundings.note_sent(subject.path);
         }

@@ -1,12 +1,26 @@
 //! One flow's ICRCs: how many were good, and the finding about the bad ones.
 
-use super::findings::Findings;
+use super::findings::{Claim, Findings, Tally};
 use super::icrc::Search;
 pub use super::icrc::Senders;
 use super::judge::Judge;
 use super::{FindingKey, Reason};
+use crate::capture::UnknownByte;
+use crate::rules::Rule;
 use crate::rules::framing::icrc_right;
 use crate::wire::{Frame, Icrc, Malformed, Packet, Roce, icrc};
+
+/// The frame under judgement has bytes that are X or Z, if `first` is one.
+pub fn blame_unknown(first: Option<UnknownByte>, judge: &mut Judge<'_>) {
+    let Some(UnknownByte { offset, place }) = first else {
+        return;
+    };
+    judge.mention(Rule::DataUnknown, None, || {
+        Claim::new(Tally::Of("frame"), "had X or Z in valid bytes").remark(format!(
+            "the first is byte {offset}, at {place}; such bytes are read as zero, and the ICRC is not checked"
+        ))
+    });
+}
 
 #[derive(Debug, Default)]
 pub struct Integrity {

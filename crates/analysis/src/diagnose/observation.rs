@@ -4,6 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use super::{EndId, FindingKey};
+use crate::capture::UnknownByte;
 use crate::connect::spec::Declared;
 use crate::wire::{Ethernet, Frame, Icrc, Mac, ROCE_PORT, Start};
 
@@ -104,6 +105,7 @@ pub struct Observation<'a> {
     pub has_no_icrc: bool,
     /// It was decoded from the signals of a bus, so no sniffer can have cut it.
     pub is_from_bus: bool,
+    pub unknown: Option<UnknownByte>,
 }
 
 impl<'a> Observation<'a> {
@@ -125,6 +127,7 @@ impl<'a> Observation<'a> {
             made_up_macs: false,
             has_no_icrc: false,
             is_from_bus: false,
+            unknown: None,
         }
     }
 

@@ -16,6 +16,7 @@ use crate::diagnose::{
 };
 use crate::endpoint::faults::Mark;
 use crate::rules::Severity;
+use crate::wire::Icrc;
 use reactions::Reactions;
 use refusals::Refusals;
 use relay::Computed;
@@ -74,9 +75,6 @@ impl Inspection {
                 return None;
             }
         }
-        if record.unreadable {
-            return None;
-        }
         let observation = Observation {
             place: place_of(record),
             wire_len: record.original_len,
@@ -84,11 +82,16 @@ impl Inspection {
             made_up_macs: record.made_up_macs,
             has_no_icrc: record.has_no_icrc,
             is_from_bus: record.is_from_bus,
-            icrc: icrc.result,
+            unknown: record.unknown,
+            icrc: record.unknown.map(|_| Icrc::Unchecked).or(icrc.result),
             icrc_value: icrc.on_wire,
             outbound: record.direction == Some(Direction::Outbound),
             ..Observation::new(record.number, record.start, record.bytes)
         };
+        if record.unreadable {
+            self.analyser.observe_unknown(&observation);
+            return None;
+        }
         (!record.is_gap()).then(|| self.analyser.observe(&observation))
     }
 

@@ -47,7 +47,7 @@ pub fn digest(value: impl Hash) -> u64 {
 
 impl Traffic {
     pub fn take(&mut self, record: &Record<'_>) {
-        self.content = digest((self.content, record.bytes));
+        self.content = digest((self.content, record.bytes, record.unknown.is_some()));
         self.timing = digest((self.timing, record.line));
         let frame = Frame::parse(record.bytes, record.start, ROCE_PORT);
         let bth = (frame.roce()).and_then(|roce| Bth::parse(record.bytes.get(roce.offset..)?));

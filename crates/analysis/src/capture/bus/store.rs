@@ -11,9 +11,9 @@ use super::decode::Bus;
 use crate::capture::packets::{Layout, Packet};
 use crate::capture::remarks::Remarks;
 use crate::capture::time::Timescale;
-use crate::capture::{Error, Record, Rereadable, SimTime};
+use crate::capture::{Error, Place, Record, Rereadable, SimTime, UnknownByte};
 
-const NO_TIME: u64 = u64::MAX;
+const NONE: u64 = u64::MAX;
 
 fn failure(error: io::Error) -> Error {
     Error::new(format!(
@@ -21,7 +21,7 @@ fn failure(error: io::Error) -> Error {
     ))
 }
 
-/// Each packet is its line, its time, its two lengths and its bytes.
+/// Each packet is its line, its time, its two lengths, where it is X or Z, and its bytes.
 #[derive(Debug)]
 pub struct TrackWriter {
     file: BufWriter<File>,
@@ -37,7 +37,16 @@ impl TrackWriter {
     pub fn write(&mut self, packet: &Packet) -> Result<(), Error> {
         let time = packet.time.and_then(|time| time.as_nanos().try_into().ok());
         let lens = [packet.original_len, packet.bytes.len()].map(|len| len as u64);
-        let head = [packet.line, time.unwrap_or(NO_TIME), lens[0], lens[1]].map(u64::to_le_bytes);
+        let (x_at, x_line) = (packet.unknown).map_or((NONE, 0), |(at, line)| (at as u64, line));
+        let head = [
+            packet.line,
+            time.unwrap_or(NONE),
+            lens[0],
+            lens[1],
+            x_at,
+            x_line,
+        ]
+        .map(u64::to_le_bytes);
         self.frames += 1;
         (self.file.write_all(head.as_flattened()))
             .and_then(|()| self.file.write_all(&packet.bytes))
@@ -62,17 +71,18 @@ fn read_packet(file: &mut BufReader<File>) -> io::Result<Option<Packet>> {
     if file.fill_buf()?.is_empty() {
         return Ok(None);
     }
-    let mut head = [[0; 8]; 4];
+    let mut head = [[0; 8]; 6];
     file.read_exact(head.as_flattened_mut())?;
-    let [line, time, original_len, len] = head.map(u64::from_le_bytes);
+    let [line, time, original_len, len, x_at, x_line] = head.map(u64::from_le_bytes);
     let mut bytes = vec![0; len as usize];
     file.read_exact(&mut bytes)?;
     Ok(Some(Packet {
         bytes,
         original_len: original_len as usize,
         line,
-        time: (time != NO_TIME).then(|| Duration::from_nanos(time)),
+        time: (time != NONE).then(|| Duration::from_nanos(time)),
         stream: 0,
+        unknown: (x_at != NONE).then_some((x_at as usize, x_line)),
     }))
 }
 
@@ -209,6 +219,13 @@ impl Playback {
 
     /// The packet that `advance` has found.
     pub fn take(&mut self) -> Record<'_> {
+        let in_time =
+            (self.packet.unknown.zip(self.buses.timescale)).map(|((offset, line), unit)| {
+                UnknownByte {
+                    offset,
+                    place: Place::Time(unit.time(line)),
+                }
+            });
         let record = self
             .packet
             .record(self.buses.tracks[self.packet.stream].layout);
@@ -216,6 +233,7 @@ impl Playback {
             line: record.line.filter(|_| !self.buses.is_waveform()),
             time: record.time.filter(|_| self.buses.has_real_times),
             is_from_bus: true,
+            unknown: in_time.or(record.unknown),
             ..record
         }
     }

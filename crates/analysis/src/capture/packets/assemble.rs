@@ -7,8 +7,9 @@ use super::MAX_ROWS_PACKET_LEN;
 use super::layout::{Layout, Lead};
 use super::row::{Event, Framing, Row};
 use super::score::{self, CONVINCING, FCS_LEN, MIN_ETHERNET_LEN, PLAUSIBLE};
+use super::unknown::UnknownSpots;
 use crate::capture::remarks::Remarks;
-use crate::capture::{Error, Record, hidden};
+use crate::capture::{Error, Place, Record, UnknownByte, hidden};
 use crate::wire::{Bth, Icrc, ROCE_PORT, Start, icrc};
 
 #[derive(Debug, Default)]
@@ -18,6 +19,8 @@ pub struct Packet {
     pub line: u64,
     pub time: Option<Duration>,
     pub stream: usize,
+    /// The offset and the line of its first byte that is X or Z.
+    pub unknown: Option<(usize, u64)>,
 }
 
 impl Packet {
@@ -27,6 +30,10 @@ impl Packet {
             time: self.time,
             interface: self.stream as u32,
             has_no_icrc: layout.lacks_icrc,
+            unknown: self.unknown.map(|(offset, line)| UnknownByte {
+                offset,
+                place: Place::Line(line),
+            }),
             ..layout.lead.open(&mut self.bytes, self.original_len)
         }
     }
@@ -48,6 +55,7 @@ struct Mark {
 struct Stream {
     bytes: Vec<u8>,
     marks: Vec<Mark>,
+    unknown: UnknownSpots,
     paused: bool,
     lost: bool,
     /// A packet has begun since the recording did, so the next is not the tail of an earlier one.
@@ -100,6 +108,7 @@ impl Assembler {
                 stream
                     .bytes
                     .truncate(stream.bytes.len().saturating_sub(*len).max(last_row));
+                stream.unknown.keep(0..stream.bytes.len());
             }),
             Event::Interruption => self.finish(remarks),
             Event::Loss { line, why } => {
@@ -131,7 +140,7 @@ impl Assembler {
         if row.first {
             self.cut(row.stream, Stop::PacketEnd, remarks);
         }
-        self.streams[row.stream].push(row, self.layout, remarks);
+        self.streams[row.stream].push(row, self.layout, self.framing);
         if row.last {
             self.cut(row.stream, Stop::PacketEnd, remarks);
         } else if self.streams[row.stream].bytes.len() > 2 * MAX_ROWS_PACKET_LEN {
@@ -288,6 +297,8 @@ impl Assembler {
             );
         }
         self.last_was_whole = claimed > 0 && piece.bytes.len() >= claimed;
+        let range = piece.begin..piece.begin + bytes.len();
+        let unknown = piece.unknown.first_in(range, original_len < claimed);
         let mut bytes = bytes.to_vec();
         if self.layout.lacks_icrc && bytes.len() == original_len {
             original_len += icrc::LEN;
@@ -299,6 +310,7 @@ impl Assembler {
             line: first.line,
             time: first.time,
             stream: 0,
+            unknown,
         }
     }
 
@@ -338,18 +350,22 @@ struct Ending {
 }
 
 impl Stream {
-    fn push(&mut self, row: &Row, layout: Layout, remarks: &mut Remarks) {
+    fn push(&mut self, row: &Row, layout: Layout, framing: Framing) {
         let at = self.bytes.len();
         let mut bytes: Vec<_> = layout.bytes(row).collect();
         // Without tkeep, unknown lanes at the end of a word are the ones that were not driven.
-        while row.keep.is_none() && bytes.last() == Some(&None) {
+        let (kept, may_end) = (bytes.len(), row.last || framing != Framing::Signal);
+        while may_end && row.keep.is_none() && bytes.last() == Some(&None) {
             bytes.pop();
         }
-        if bytes.contains(&None) {
-            remarks.note(
-                remarks.place(row.line),
-                "valid bytes are X or Z; they are read as zero",
-            );
+        // Two packets may share a row, so each run counts.
+        for index in (0..bytes.len())
+            .filter(|&it| bytes[it].is_none() && (it == 0 || bytes[it - 1].is_some()))
+        {
+            self.unknown.add(at + index, row.line, false);
+        }
+        if bytes.len() < kept {
+            self.unknown.add(at + bytes.len(), row.line, true);
         }
         if bytes.is_empty() {
             return;
@@ -377,6 +393,7 @@ impl Stream {
         Piece {
             bytes: &self.bytes[begin..],
             marks: &self.marks[self.row_of(begin)..],
+            unknown: &self.unknown,
             begin,
         }
     }
@@ -387,6 +404,7 @@ impl Stream {
         } else {
             self.row_of(len)
         };
+        self.unknown.keep(len..self.bytes.len());
         self.bytes.drain(..len);
         self.marks.drain(..rows);
         self.marks
@@ -400,6 +418,7 @@ impl Stream {
 struct Piece<'a> {
     bytes: &'a [u8],
     marks: &'a [Mark],
+    unknown: &'a UnknownSpots,
     begin: usize,
 }
 

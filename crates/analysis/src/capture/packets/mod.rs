@@ -8,6 +8,7 @@ mod layout;
 mod row;
 mod score;
 mod trial;
+mod unknown;
 
 pub use assemble::{Assembler, Packet};
 pub use layout::Layout;

@@ -144,6 +144,8 @@ impl Rule {
             RecoveryAfterFatal => &[Clause("section 9.9.2.2", NOTES), Linux("rxe's `check_ack`")],
             RecoveryStalled => &[Own("a sender under test must keep sending")],
             StreamIncomplete => &[Own("a stream must bring every byte of every frame")],
+            StreamOutsideRing => &[Own("a comparison with the ring that `--stream` or a handshake describes")],
+            DataUnknown => &[Own("a design must drive every byte that it marks as valid")],
             StreamUndelivered => &[Own("the data path never waits for a consumer")],
             DataCorrupt | DataMisplaced | DataUnwritten => &[PATTERN],
             ReplayDiffers => &[Own("a comparison with softroce's responder, which follows the other rules")],

@@ -67,11 +67,23 @@ topic! {
         effect: "Correct data is written to the wrong address.",
         fix: "Look for a lost or repeated bus word, and for an address that does not advance with the data.",
     }
+    DataUnknown {
+        id: "data.unknown", severity: Error,
+        summary: "In a simulation, valid bytes of a packet are X or Z.",
+        effect: "Hardware sends some value there, which may differ from run to run. The ICRC may or may not match it.",
+        fix: "Trace the data signal back from that beat, to a register with no reset, a memory that was never written, or a net with no driver or two.",
+    }
     StreamIncomplete {
         id: "stream.incomplete", severity: Error,
         summary: "A frame of a stream is damaged or lost, and the responder lost nothing itself.",
         effect: "On UC and UD nothing is sent again. If the packet with the immediate arrives, a NIC completes the frame with old bytes in its holes.",
         fix: "Look for drops in the sender, the cable and the switches. If no PSN is missing, check the sender's addresses and lengths against --stream.",
+    }
+    StreamOutsideRing {
+        id: "stream.outside-ring", severity: Warning,
+        summary: "Packets were executed, and their data lies in no slot of the stream's ring.",
+        effect: "It is in no frame and is not delivered. That is harmless for a pointer or a doorbell.",
+        fix: "Make va=, size=, stride= and slots= of --stream agree with the sender.",
     }
     StreamUndelivered {
         id: "stream.undelivered", severity: Warning,
