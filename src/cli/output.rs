@@ -6,6 +6,9 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
+use rustix::fs::{Mode, OFlags};
+use rustix::io::Errno;
+
 use super::exit::Failure;
 use super::input::is_standard_input;
 use crate::connect::spec::Declared;
@@ -130,6 +133,22 @@ impl Outputs {
         let existing = fs::metadata(path).ok();
         // Before it is opened, since a running program cannot be, and a FIFO would make us wait.
         self.claim(existing.as_ref().and_then(claim))?;
+        let is_fifo = existing.as_ref().is_some_and(|it| it.file_type().is_fifo());
+        // This stays open until the FIFO is opened again, or its reader would see an end.
+        let trial = is_fifo.then(|| {
+            rustix::fs::open(
+                path,
+                OFlags::WRONLY | OFlags::NONBLOCK | OFlags::CLOEXEC,
+                Mode::empty(),
+            )
+        });
+        if matches!(trial, Some(Err(Errno::NXIO))) {
+            writeln!(
+                io::stderr(),
+                "{name}: waiting for a reader of this named pipe"
+            )
+            .ok();
+        }
         let file = File::options()
             .write(true)
             .create(true)

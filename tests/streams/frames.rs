@@ -1,6 +1,11 @@
 //! Which frames come whole, and how they are delivered.
 
+use std::io::{BufRead, BufReader};
+use std::process::{Command, Stdio};
+
+use rustix::fs::{CWD, Mode, mkfifoat};
 use serde_json::{Value, json};
+use softroce::sim::End;
 use softroce_proto::wire::Transport::{self, Rc, Uc, Ud};
 
 use crate::{Bench, Ended, Sender, counter, words};
@@ -132,4 +137,96 @@ fn bad_options_are_refused_by_name() {
         let refusal = softroce::cli::simulator(&words(options), "ethernet").unwrap_err();
         assert!(refusal.contains(message), "{options}: {refusal}");
     }
+}
+
+#[test]
+fn writes_outside_the_ring_are_counted_and_warned_of() {
+    let run = |ring| Bench::run(&format!("--stream frames,{ring}"), messages(Uc, true, 3000));
+    for (ring, whole, outside) in [
+        ("size=3000,slots=2", 6, 0),
+        ("size=3000,slots=1", 3, 9),
+        ("size=2048,stride=3000,slots=2", 6, 6),
+        ("size=3000,va=0x90000", 0, 18),
+    ] {
+        let ended = run(ring);
+        let stream = &ended.summary["stream"];
+        assert_eq!(
+            [&stream["whole"], &stream["packets_outside"]],
+            [whole, outside],
+            "{ring}"
+        );
+        assert_eq!(ended.log.contains("stream.outside-ring"), outside > 0);
+        assert_eq!(ended.log.contains("the stream got no frame"), whole == 0);
+    }
+}
+
+#[test]
+fn packets_that_uc_discards_after_a_loss_are_not_called_lost() {
+    for stream in ["messages", "frames", "frames,size=3000,slots=2"] {
+        for (dropped, later) in [
+            (0, "2 later packets"),
+            (3, "2 later packets"),
+            (4, "1 later packet"),
+        ] {
+            let mut frames = messages(Uc, true, 3000);
+            frames.remove(dropped);
+            let setup = "--qp qpn=0x11,psn=0,type=uc --mr va=0x10000,len=16K,rkey=7";
+            let ended = Bench::run(&format!("{setup} --stream {stream}"), frames);
+            ended
+                .says(&format!("{later} did arrive, but UC discards"))
+                .says("5 frames whole, 1 damaged, 0 lost")
+                .says("1 packet lost");
+            assert!(!ended.log.contains("its last packet"), "{}", ended.log);
+        }
+    }
+}
+
+#[test]
+fn a_full_disk_is_named_with_the_first_frame() {
+    let mut bench = Bench::new("--deliver /dev/full");
+    for frame in messages(Uc, true, 3000) {
+        bench.receive(&frame);
+    }
+    let ending = bench.responder.finish(bench.now);
+    let log = bench.responder.take_log();
+    assert!(ending.is_err(), "{log}");
+    assert_eq!(
+        log.matches("incomplete from frame 0 on").count(),
+        1,
+        "{log}"
+    );
+    assert!(
+        log.contains("a disk that has room") && !log.contains("faster"),
+        "{log}"
+    );
+}
+
+#[test]
+fn no_other_output_may_have_a_frames_name() {
+    let folder = tempfile::tempdir().unwrap();
+    let options = format!(
+        "--deliver {0}/ --pcap {0}/000001.bin",
+        folder.path().display()
+    );
+    let refusal = softroce::cli::simulator(&words(&options), "ethernet").unwrap_err();
+    assert!(refusal.contains("is the name of a frame"), "{refusal}");
+    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
+}
+
+#[test]
+fn a_pipe_with_no_reader_is_waited_for_aloud() {
+    let folder = tempfile::tempdir().unwrap();
+    let pipe = folder.path().join("pipe");
+    mkfifoat(CWD, &pipe, Mode::RWXU).unwrap();
+    let mut child = Command::new(env!("CARGO_BIN_EXE_softroce-responder"))
+        .args(words("--sim absent --ip 198.18.0.1 --deliver pipe"))
+        .current_dir(&folder)
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
+    let line = BufReader::new(child.stderr.take().unwrap()).lines().next();
+    child.kill().unwrap();
+    child.wait().unwrap();
+    let expected = "--deliver pipe: waiting for a reader of this named pipe";
+    assert_eq!(line.unwrap().unwrap(), expected);
 }

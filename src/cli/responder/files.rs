@@ -74,6 +74,14 @@ impl Files {
             dumps,
             dump_directory: arguments.dump.clone(),
         };
+        // The other outputs exist by now, under whatever name they were given.
+        if let Some(directory) = &files.frame_directory
+            && let Some(taken) = first_frame_in(directory)?
+        {
+            let (directory, taken) = (directory.display(), taken.display());
+            let why = "is the name of a frame, and also that of another output; name another";
+            return Err(format!("--deliver {directory}: {taken} {why}").into());
+        }
         if let [one, other, ..] = files.users_of_standard_output()[..] {
             let why = format!("{one} and {other} cannot both have standard output; name a file");
             return Err(why.into());
@@ -150,18 +158,22 @@ fn frame_directory(arguments: &Arguments) -> Result<Option<PathBuf>, Failure> {
             failure("--raw is for a file or a pipe; a directory's frames are raw".into()).into(),
         );
     }
-    let entries = fs::create_dir_all(path).and_then(|()| fs::read_dir(path));
-    let mut names = entries
-        .map_err(|error| failure(error.to_string()))?
-        .flatten();
-    let is_frame = |name: &str| {
-        name.strip_suffix(".bin")
-            .is_some_and(|it| it.parse::<u64>().is_ok())
-    };
-    match names.any(|entry| is_frame(&entry.file_name().to_string_lossy())) {
+    let taken = fs::create_dir_all(path).and_then(|()| first_frame_in(path));
+    match taken.map_err(|error| failure(error.to_string()))?.is_some() {
         true => {
             Err(failure("it has frames of an earlier run; name another, or empty it".into()).into())
         }
         false => Ok(Some(path.clone())),
     }
+}
+
+/// A file in it that has a frame's name.
+fn first_frame_in(directory: &Path) -> io::Result<Option<PathBuf>> {
+    let is_frame = |name: &str| {
+        name.strip_suffix(".bin")
+            .is_some_and(|it| it.parse::<u64>().is_ok())
+    };
+    let mut entries = fs::read_dir(directory)?.flatten();
+    let frame = entries.find(|entry| is_frame(&entry.file_name().to_string_lossy()));
+    Ok(frame.map(|entry| entry.path()))
 }

@@ -79,6 +79,8 @@ pub struct StreamTotals {
     pub undelivered: u64,
     pub packets_lost: u64,
     pub packets_late: u64,
+    /// Their data is in no slot of the ring.
+    pub packets_outside: u64,
     /// The first frames that were not whole.
     pub incomplete: Vec<serde_json::Value>,
     #[serde(skip)]

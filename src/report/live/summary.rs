@@ -82,6 +82,11 @@ fn stream(totals: &StreamTotals) -> impl Iterator<Item = String> {
         (totals.packets_lost, "packet", "lost"),
         (totals.packets_late, "packet", "late or repeated"),
         (
+            totals.packets_outside,
+            "packet",
+            "outside the ring, and in no frame",
+        ),
+        (
             totals.by_our_loss,
             "frame",
             "damaged or lost by our ring or an injected fault, not by the sender",

@@ -86,10 +86,11 @@ pub struct Assembler {
     pub packets_lost: u64,
     /// Packets that came again, or after their frame had ended.
     pub packets_late: u64,
+    /// Packets whose data is in no slot of the ring.
+    pub packets_outside: u64,
 }
 
 impl Assembler {
-    /// The `spec`'s ring has its address.
     pub fn new(source: Source, spec: StreamSpec, first_psn: Option<Psn>) -> Assembler {
         Assembler {
             source,
@@ -106,11 +107,16 @@ impl Assembler {
             has_immediates: None,
             packets_lost: 0,
             packets_late: 0,
+            packets_outside: 0,
         }
     }
 
     pub fn metadata_len(&self) -> usize {
         self.spec.metadata
+    }
+
+    pub fn ring(&mut self) -> Option<&mut Ring> {
+        self.spec.ring.as_mut()
     }
 
     /// How many bytes it holds.
@@ -189,8 +195,12 @@ impl Assembler {
         match (self.spec.ring, self.place_of(piece)) {
             (Some(ring), Some(place)) => self.add_to_ring(ring, place, piece, out),
             // A WRITE to another place, such as a pointer or a doorbell.
-            (Some(_), None) if piece.is_refused || self.open.is_some() => {}
+            (Some(_), None) if piece.is_refused => {}
+            (Some(_), None) if self.open.is_some() => {
+                self.packets_outside += u64::from(piece.va.is_some() && piece.len() > 0);
+            }
             (Some(_), None) => {
+                self.packets_outside += u64::from(piece.len() > 0);
                 self.has_immediates = piece.immediate.map(|_| true).or(self.has_immediates);
                 return;
             }
@@ -210,12 +220,7 @@ impl Assembler {
         let open = self.open_frame(out);
         open.packets += 1;
         if piece.is_refused {
-            let is_ours = piece.gap_cause.is_ours();
-            open.blame(if is_ours {
-                piece.gap_cause
-            } else {
-                Cause::Refused
-            });
+            open.refuse(piece.position.starts(), piece.gap_cause);
         }
         if self.ends_frame(piece) {
             self.close(End::With(piece), out);
@@ -244,7 +249,7 @@ impl Assembler {
         piece: &Piece<'_>,
         out: &mut Outlet<'_>,
     ) {
-        let mut rest = piece.data;
+        let (mut rest, mut is_outside) = (piece.data, piece.len() > 0);
         loop {
             let (part, beyond) = rest.split_at(rest.len().min((ring.stride - offset) as usize));
             if self.is_elsewhere(ring, (slot, offset), part.len() as u64) {
@@ -255,8 +260,10 @@ impl Assembler {
             open.va = ring.va.map(|va| va.wrapping_add(slot * ring.stride));
             let in_frame = part.len().min(ring.size.saturating_sub(offset) as usize);
             open.store(offset, &part[..in_frame], out.room.unwrap_or(0));
+            is_outside &= in_frame == 0;
             (slot, offset, rest) = (slot + 1, 0, beyond);
             if rest.is_empty() || ring.slots == Some(slot) {
+                self.packets_outside += u64::from(is_outside || !rest.is_empty());
                 return;
             }
         }
@@ -393,6 +400,7 @@ impl Assembler {
             immediate: None,
             missing: Vec::new(),
             lacks_end: false,
+            discarded: 0,
             metadata: Vec::new(),
             data: None,
         }
@@ -468,7 +476,8 @@ impl Assembler {
             len,
             immediate: last.and_then(|piece| piece.immediate),
             missing,
-            lacks_end,
+            lacks_end: lacks_end && (last.is_none() || open.discarded == 0),
+            discarded: open.discarded,
             metadata: last.map_or(Vec::new(), |piece| piece.metadata.to_vec()),
             data,
             ..frame

@@ -88,8 +88,11 @@ impl Delivery {
     pub fn start(&self, consumer: Consumer, name: String) -> io::Result<()> {
         let (delivery, thread) = (self.clone(), std::thread::Builder::new());
         thread.name("softroce-deliver".into()).spawn(move || {
-            if let Err(error) = delivery.write_to(consumer) {
-                delivery.shared.0.lock().failure = Some(format!("{name}: {error}"));
+            let mut oldest = None;
+            if let Err(error) = delivery.write_to(consumer, &mut oldest) {
+                let from = oldest.map(|it| format!("; delivery is incomplete from frame {it} on"));
+                let failure = format!("{name}: {error}{}", from.unwrap_or_default());
+                delivery.shared.0.lock().failure = Some(failure);
                 delivery.shared.1.notify_all();
             }
         })?;
@@ -148,7 +151,8 @@ impl Delivery {
         queue.undelivered
     }
 
-    fn write_to(&self, consumer: Consumer) -> io::Result<()> {
+    /// `oldest` is the first frame that is not yet known to be written.
+    fn write_to(&self, consumer: Consumer, oldest: &mut Option<u64>) -> io::Result<()> {
         let (file, directory, is_raw) = match consumer {
             Consumer::Records(file) => (file, None, false),
             Consumer::Raw(file) => (file, None, true),
@@ -161,6 +165,7 @@ impl Delivery {
             let next = queue.lock().entries.pop_front();
             let Some(entry) = next else {
                 out.flush()?;
+                *oldest = None;
                 let mut queue = queue.lock();
                 queue.pending -= std::mem::take(&mut buffered);
                 if queue.entries.is_empty() {
@@ -178,15 +183,20 @@ impl Delivery {
             };
             let (frame, data) = (&entry.0, entry.0.data.as_deref().unwrap_or_default());
             number += entry.1;
+            oldest.get_or_insert(frame.number);
             if let Some(directory) = &directory {
                 let name = (frame.state != State::Lost).then(|| format!("{number:06}.bin"));
                 if let Some(name) = &name {
                     File::create_new(directory.join(name))?.write_all(data)?;
                 }
                 write_line(&mut out, &entry, name.as_deref())?;
+                out.flush()?;
+                *oldest = None;
+                queue.lock().pending -= u64::from(name.is_some());
             } else {
                 if out.buffer().len() + data.len() + 4 * OVERHEAD as usize > CHUNK {
                     out.flush()?;
+                    *oldest = Some(frame.number);
                     queue.lock().pending -= std::mem::take(&mut buffered);
                 }
                 if !is_raw {
@@ -198,7 +208,7 @@ impl Delivery {
                 }
             }
             number += frame.count;
-            buffered += u64::from(frame.state != State::Lost);
+            buffered += u64::from(directory.is_none() && frame.state != State::Lost);
             let mut queue = queue.lock();
             (queue.bytes, queue.progress) = (queue.bytes - cost(frame), Some(Instant::now()));
         }

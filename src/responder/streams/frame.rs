@@ -67,6 +67,8 @@ pub struct Frame {
     pub missing: Vec<Range<u64>>,
     /// The packet that should have ended it is missing.
     pub lacks_end: bool,
+    /// Packets of it that arrived, and that UC discarded after a loss.
+    pub discarded: u64,
     pub metadata: Vec<u8>,
     /// With zeros where bytes are missing. `None` if it was not kept.
     pub data: Option<Vec<u8>>,
@@ -124,6 +126,14 @@ impl fmt::Display for Frame {
             Some(Cause::Refused) => "; a packet was refused",
             Some(Cause::OurRing) => "; our receive ring was full: not the sender's fault",
             Some(Cause::Injected) => "; that comes of an injected fault",
-        })
+        })?;
+        if self.discarded > 0 {
+            let later = counted(self.discarded, "later packet");
+            write!(
+                f,
+                "; {later} did arrive, but UC discards the rest of a message after a loss"
+            )?;
+        }
+        Ok(())
     }
 }

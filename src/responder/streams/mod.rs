@@ -16,7 +16,7 @@ use rustc_hash::FxHashMap;
 
 pub use delivery::{Consumer, Delivery};
 
-use crate::connect::spec::StreamSpec;
+use crate::connect::spec::{Ring, StreamSpec};
 use crate::diagnose::counted;
 use crate::endpoint::Judged;
 use crate::endpoint::events::{Events, Notice};
@@ -68,6 +68,8 @@ pub struct Streams {
     ended: Vec<Frame>,
     totals: StreamTotals,
     has_warned: bool,
+    has_said_failure: bool,
+    has_said_outside: bool,
 }
 
 impl Streams {
@@ -148,11 +150,16 @@ impl Streams {
             return None;
         }
         if (self.streams.get(&source)).is_none_or(|it| it.incarnation != incarnation) {
-            let stream = self.begin(source, incarnation, &packet, plan, target)?;
+            let stream = self.begin(source, incarnation, &packet, plan)?;
             self.make_room(source, target);
             self.streams.insert(source, stream);
         }
         let stream = self.streams.get_mut(&source)?;
+        if let Some(ring) = stream.assembler.ring().filter(|it| it.va.is_none()) {
+            let region = headers.reth.and_then(|reth| target.region(reth.rkey));
+            let known = region.map(|it| &it.plan).filter(|it| it.len_known);
+            ring.va = (known.map(|it| it.spec.va)).or(headers.reth.map(|it| it.va));
+        }
         let holds_frames = (target.endpoint.faults.as_ref()).is_some_and(|it| it.holds_frames());
         let gap_cause = match std::mem::replace(&mut stream.losses, self.losses) {
             before if before.in_ring != self.losses.in_ring => Cause::OurRing,
@@ -181,7 +188,13 @@ impl Streams {
             if verdict.fatal {
                 assembler.stop(out);
             }
-        })
+        });
+        let assembler = &mut self.streams.get_mut(&source)?.assembler;
+        if assembler.packets_outside > 0 && !std::mem::replace(&mut self.has_said_outside, true) {
+            let message = outside_ring(source, piece.va, *assembler.ring()?);
+            (target.endpoint.events).notice(Notice::broken(Rule::StreamOutsideRing, message));
+        }
+        Some(())
     }
 
     fn begin(
@@ -190,27 +203,23 @@ impl Streams {
         incarnation: u32,
         first: &Packet<'_>,
         plan: &QpPlan,
-        target: &Target,
     ) -> Option<Stream> {
         let given = self.spec_of(source.qpn);
         let is_of_hardware = matches!(plan.origin, Origin::Declared | Origin::Adopted);
         let is_uc_write =
             first.opcode().operation() == Operation::Write && plan.spec.transport == Transport::Uc;
-        let mut spec = given.or((is_of_hardware && is_uc_write).then_some(StreamSpec::FRAMES))?;
-        if let Some(ring) = &mut spec.ring {
-            let reth = first.headers.reth;
-            let region = reth.and_then(|reth| target.region(reth.rkey));
-            let known = region.map(|it| &it.plan).filter(|it| it.len_known);
-            ring.va = Some((ring.va.or(known.map(|it| it.spec.va))).or(reth.map(|it| it.va))?);
-        }
+        let spec = given.or((is_of_hardware && is_uc_write).then_some(StreamSpec::FRAMES))?;
         // UC takes any first PSN, so only one that is a little ahead shows a loss.
         let is_agreed = plan.origin != Origin::Adopted
             && plan.spec.transport.is_connected()
             && (plan.has_first_psn() || self.losses != OurLosses::default());
         let is_near = |psn: &Psn| is_agreed && first.psn().since(*psn) <= LATE;
         let first_psn = Some(plan.spec.psn).filter(|_| !plan.spec.transport.is_reliable());
-        Some(Stream {
-            assembler: Assembler::new(source, spec, first_psn.filter(is_near)),
+        let first_psn = first_psn.filter(is_near);
+        // With no address and no PSN to count from, nothing says where this packet belongs.
+        let lacks_va = spec.ring.is_some_and(|it| it.va.is_none()) && first.headers.reth.is_none();
+        (!lacks_va || first_psn.is_some()).then(|| Stream {
+            assembler: Assembler::new(source, spec, first_psn),
             incarnation,
             losses: OurLosses::default(),
             is_guessed: given.is_none(),
@@ -241,6 +250,7 @@ impl Streams {
         if !is_guessed || assembler.has_immediates == Some(true) {
             self.totals.packets_lost += assembler.packets_lost;
             self.totals.packets_late += assembler.packets_late;
+            self.totals.packets_outside += assembler.packets_outside;
         }
     }
 
@@ -288,15 +298,29 @@ impl Streams {
             return;
         };
         let (number, is_kept) = (frame.number, frame.data.is_some());
-        if !delivery.push(frame) && !std::mem::replace(&mut self.has_warned, true) {
+        if !delivery.push(frame)
+            && !self.report_failure(events)
+            && !std::mem::replace(&mut self.has_warned, true)
+        {
             let why = match is_kept {
                 true => "frames are not taken as fast as they come",
                 false => "it is longer than --deliver-buffer",
             };
-            let why = delivery.failure().unwrap_or(why.to_owned());
             let message = format!("frame {number} is the first that is not delivered: {why}");
             events.notice(Notice::broken(Rule::StreamUndelivered, message));
         }
+    }
+
+    /// Says whether the consumer has failed.
+    fn report_failure(&mut self, events: &mut Events) -> bool {
+        if !self.has_said_failure
+            && let Some(failure) = self.delivery.as_ref().and_then(Delivery::failure)
+        {
+            let fix = "Deliver to a disk that has room, or to a reader that stays to the end.";
+            events.notice(Notice::broken(Rule::StreamUndelivered, failure).with_fix(fix));
+            self.has_said_failure = true;
+        }
+        self.has_said_failure
     }
 
     fn report(&mut self, frame: &Frame, events: &mut Events) {
@@ -334,14 +358,33 @@ impl Streams {
         }
         if let Some(delivery) = &self.delivery {
             totals.undelivered = delivery.finish(|| self.signalled.get().copied());
-            if let Some(failure) = delivery.failure() {
-                totals.output_failed = true;
-                events.notice(Notice::warning(failure));
-            } else if totals.undelivered > 0 && !self.has_warned {
+            totals.output_failed = self.report_failure(events);
+            if !totals.output_failed && totals.undelivered > 0 && !self.has_warned {
                 let message = format!("{} were never taken", counted(totals.undelivered, "frame"));
                 events.notice(Notice::broken(Rule::StreamUndelivered, message));
             }
         }
-        (totals.whole + totals.damaged + totals.lost + totals.partial > 0).then_some(totals)
+        let has_frames = totals.whole + totals.damaged + totals.lost + totals.partial > 0;
+        let is_awaited = self.spec.is_some()
+            || self.delivery.as_ref().is_some_and(|it| it.has_consumer)
+            || !self.of_handshakes.is_empty()
+            || totals.packets_outside > 0;
+        if is_awaited && !has_frames {
+            events.notice(Notice::warning("the stream got no frame"));
+        }
+        (has_frames || is_awaited).then_some(totals)
     }
+}
+
+fn outside_ring(source: Source, va: Option<u64>, ring: Ring) -> String {
+    let Source { qpn, address, .. } = source;
+    let what = va.map_or("a SEND".to_owned(), |va| format!("a WRITE to {va:#x}"));
+    let slots = ring
+        .slots
+        .map_or("slots".to_owned(), |it| counted(it, "slot"));
+    let start = ring.va.map_or(String::new(), |va| format!(" from {va:#x}"));
+    format!(
+        "the stream from {address} to QP {qpn}: {what} is outside the ring ({slots} of {} bytes{start}), and so in no frame; further such packets are only counted",
+        ring.size
+    )
 }

@@ -23,6 +23,8 @@ pub struct Open {
     pub cursor: u64,
     pub next_va: Option<u64>,
     pub cause: Option<Cause>,
+    /// Packets that came after a loss in their message.
+    pub discarded: u64,
     /// It may have begun before we listened.
     pub is_first: bool,
     /// It is not kept once this is `None`.
@@ -45,6 +47,17 @@ impl Open {
         if self.cause.is_none() || cause == Cause::NotReceived {
             self.cause = Some(cause);
         }
+    }
+
+    /// A NIC would have stored nothing of this packet.
+    pub fn refuse(&mut self, starts_message: bool, gap_cause: Cause) {
+        let has_loss = self.cause.is_some_and(|it| it != Cause::Refused);
+        self.discarded += u64::from(has_loss && !starts_message);
+        self.blame(if gap_cause.is_ours() {
+            gap_cause
+        } else {
+            Cause::Refused
+        });
     }
 
     pub fn has_any_of(&self, range: &Range<u64>) -> bool {
