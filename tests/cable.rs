@@ -247,12 +247,20 @@ fn a_simulation_that_stands_still_causes_no_retransmission() {
 }
 
 #[test]
+fn a_silent_design_is_named_when_the_retries_are_over() {
+    let deaf = format!("--ip {DESIGN} {QP} --fault drop,every=1,again=100");
+    let mut bench = Bench::new(responder(&deaf, "ethernet"), "ethernet");
+    let ending = bench.run(&format!("ping {DESIGN} {QP} {REGION} -u 11"));
+    assert_ends(ending, 1, "[retry.exceeded]");
+}
+
+#[test]
 fn what_is_in_the_way_is_named() {
     let mut bench = Bench::new(
         responder(&format!("--ip {DESIGN} {QP} {REGION}"), "ethernet"),
         "ethernet",
     );
-    assert_ends(bench.run("ping 198.18.0.11"), 2, "did not answer ARP");
+    assert_ends(bench.run("ping 198.18.0.11"), 1, "did not answer ARP");
     assert!(
         bench.bus.now < Duration::from_millis(20),
         "{:?}",

@@ -25,6 +25,11 @@ fn peer_timeout(device: &Device) -> Duration {
     device.runtime().scaled(PEER_TIMEOUT)
 }
 
+/// How long a completion may take. It outlasts the retries, whose failure says more than a timeout.
+fn completion_timeout(runtime: &softroce_io::Runtime, ack_timeout: u8) -> Duration {
+    runtime.scaled(PEER_TIMEOUT) + 16 * Duration::from_nanos(4096 << ack_timeout)
+}
+
 /// The responder's numbers, as it was given them: `qpn` is its own, and `peer-qpn` is ours.
 /// With no queue pair, it is connected by CM, and has no handshake beyond that.
 #[derive(Clone, Debug)]

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
-use super::{Fixed, fixed_qp, peer_timeout, same_data};
+use super::{Fixed, completion_timeout, fixed_qp, peer_timeout, same_data};
 use crate::connect::rping::{MESSAGE_LEN, ping_data, write_buffer};
 use crate::verbs::{
     Access, Address, Attributes, CmOptions, CompletionQueue, Device, Mtu, QpOptions, QueuePair,
@@ -76,7 +76,6 @@ impl Ping {
         let access = Access::LOCAL_WRITE | Access::REMOTE_READ | Access::REMOTE_WRITE;
         let memory = domain.register(2 * self.size + MESSAGE_LEN, access)?;
         let options = QpOptions::new(Transport::Rc, &cq);
-        let timeout = peer_timeout(device);
         let qp = if let Some(spec) = self.fixed.as_ref().and_then(|fixed| fixed.qps.first()) {
             let address =
                 (self.source.into_iter()).fold(Address::new(self.server.ip()), Address::source);
@@ -90,7 +89,7 @@ impl Ping {
                 self.mtu.unwrap_or(device.mtu()),
             );
             let cm = CmOptions::new()
-                .timeout(timeout)
+                .timeout(peer_timeout(device))
                 .mtu(mtu)
                 .ack_timeout(self.ack_timeout);
             let cm = self.source.into_iter().fold(cm, CmOptions::source);
@@ -103,7 +102,7 @@ impl Ping {
             cq,
             memory,
             size,
-            timeout,
+            timeout: completion_timeout(&device.runtime(), self.ack_timeout),
         })
     }
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use serde::Serialize;
 use softroce_io::Runtime;
 
-use super::{Bench, Mismatch, PEER_TIMEOUT, same_data};
+use super::{Bench, Mismatch, completion_timeout, same_data};
 use crate::connect::handshake::{Report, Verb};
 use crate::verbs::{
     Access, Completion, CompletionQueue, Destination, Device, Domain, GRH_LEN, QpOptions,
@@ -239,7 +239,7 @@ impl<'a> Rig<'a> {
     fn spin(&mut self, is_over: impl Fn(&Self) -> bool) -> Result<()> {
         const BATCH: usize = 64;
         self.done.clear();
-        let end = self.runtime.now() + self.runtime.scaled(PEER_TIMEOUT);
+        let end = self.runtime.now() + completion_timeout(&self.runtime, self.bench.ack_timeout);
         while self.cq.poll(&mut self.done, BATCH)? == 0 && !is_over(self) {
             if self.runtime.now() > end {
                 self.done.push(

@@ -79,8 +79,9 @@ impl ClientArgs {
         let device = self.link.open(server.ip(), options)?;
         recording.into_iter().for_each(Output::keep);
         if self.link.sim.is_some() {
-            // Its first frame measures the bus, by which the timeouts are then picked.
-            RawDevice::new(device.clone()).find_way(server.ip())?;
+            // Its first frame measures the bus, by which the timeouts are then picked. If the design
+            // is silent, the test will say so.
+            _ = RawDevice::new(device.clone()).find_way(server.ip());
         }
         Ok(device)
     }
@@ -89,7 +90,7 @@ impl ClientArgs {
 /// A test that has begun and fails is a result, not bad usage.
 pub fn conclude(device: &Device, result: anyhow::Result<()>) -> Outcome {
     if let Some(why) = device.link_failure().filter(|_| result.is_err()) {
-        return Err(why.into());
+        return Err(format!("the test was cut short: {why}").into());
     }
     if let Err(error) = &result {
         anstream::eprintln!("error: {error:#}");

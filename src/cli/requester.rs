@@ -17,7 +17,7 @@ use crate::sim::{Peer, Requester, Start, parse_start};
 use crate::wire::{Mac, Mtu, ROCE_PORT, Transport};
 
 #[derive(Debug, Parser)]
-#[command(no_binary_name = true)]
+#[command(no_binary_name = true, disable_help_flag = true)]
 struct Args {
     #[arg(value_parser = spec::parse_address)]
     design: Option<IpAddr>,

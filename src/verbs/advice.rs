@@ -52,7 +52,7 @@ const ADVICE: &[(Rule, &str)] = &[
     (ResponseUnasked, "Check that sq_psn equals the peer's rq_psn, and that only one QP has this one as its dest_qp_num. If both hold, the peer's device is at fault: see `softroce explain response.unasked`."),
     (ResponseMissing, "A lost response is asked for again. If READs keep failing, check that the network carries path_mtu."),
     (ResponseOpcode, "Check that both ends have the same path_mtu, and that sq_psn equals the peer's rq_psn. If they do, the peer's device is at fault."),
-    (ResponseLength, SAME_MTU),
+    (ResponseLength, "If the length is another path MTU, give both ends the same path_mtu in ibv_modify_qp. Otherwise the peer's device has miscounted."),
     (NakInvalidRequest, "The NAK does not say why. Check the peer's qp_access_flags and max_dest_rd_atomic, the size of its receive, that both ends have the same path_mtu, and that an atomic's remote_addr is a multiple of 8."),
     (NakRemoteAccess, "The NAK does not say why. Check rkey, remote_addr and the length against the peer's region, its access flags and PD, and that the peer has not called ibv_dereg_mr."),
     (NakRemoteOperation, "The failure is on the peer's side. For a SEND, check the lkey, address and access flags of the buffer that it gave ibv_post_recv."),
