@@ -12,10 +12,13 @@ use super::setup::Identity;
 use super::stack::OwnStack;
 use super::{Batch, Received};
 use crate::pace::Pace;
-use crate::transport::{Outbox, Path, Route};
+use crate::transport::{Outbox, Path};
 use crate::wire::{Content, Envelope, Frame, Mac, Vlans};
 
+mod outlet;
 mod search;
+
+pub use outlet::PacketOutbox;
 
 /// How many next hops are remembered. They are learned again from the next request.
 const MAX_HOPS: usize = 1 << 17;
@@ -33,13 +36,6 @@ pub enum Medium {
     Local,
     /// All frames reach one peer. Until its MAC is known, one is made up.
     PointToPoint { peer: Option<Mac> },
-}
-
-/// The sending side of a link that carries packets without Ethernet header or ICRC.
-/// It lends its own buffers, so a payload is written once.
-pub trait PacketOutbox: Outbox {
-    /// Whether packets for this address, which may be one of our own, go this way.
-    fn reaches(&self, destination: IpAddr, is_own: bool) -> bool;
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -411,91 +407,5 @@ impl Network {
         self.neighbours.touch(now, peer);
         self.set_hop(peer, next_mac);
         egress
-    }
-
-    pub(super) fn outlet<'a>(
-        &'a mut self,
-        now: Duration,
-        direct: Option<&'a mut (dyn PacketOutbox + '_)>,
-    ) -> Outlet<'a> {
-        Outlet {
-            network: self,
-            direct: direct.map(|direct| direct as _),
-            now,
-            current: None,
-            holding: None,
-            sent_directly: 0,
-            bytes_sent_directly: 0,
-        }
-    }
-}
-
-/// The engine's outbox for one run of packets.
-pub(super) struct Outlet<'a> {
-    network: &'a mut Network,
-    direct: Option<&'a mut dyn PacketOutbox>,
-    now: Duration,
-    /// The way of the newest packet, which the next most likely shares.
-    current: Option<(IpAddr, Egress)>,
-    holding: Option<(Route, Vec<u8>)>,
-    pub sent_directly: u64,
-    pub bytes_sent_directly: u64,
-}
-
-impl Outbox for Outlet<'_> {
-    fn has_room(&self) -> bool {
-        self.network.framer.has_room()
-            && self.network.looped.len() < Framer::BATCH
-            && self.direct.as_ref().is_none_or(|direct| direct.has_room())
-    }
-
-    fn reserve(&mut self, route: &Route, len: usize) -> &mut [u8] {
-        let is_own = || self.network.is_own(route.destination);
-        let egress = match (self.current, &self.direct) {
-            (Some((peer, egress)), _) if peer == route.destination => egress,
-            (_, Some(direct)) if direct.reaches(route.destination, is_own()) => Egress::Direct,
-            _ => self.network.egress_to(self.now, route.destination),
-        };
-        self.current = Some((route.destination, egress));
-        match (egress, &mut self.direct) {
-            (Egress::Direct, Some(direct)) => {
-                self.bytes_sent_directly += len as u64;
-                direct.reserve(&self.network.framer.marking.of(route), len)
-            }
-            (Egress::Hold, _) => &mut self.holding.insert((*route, vec![0; len])).1,
-            _ => self.network.framer.reserve(route, len),
-        }
-    }
-
-    fn commit(&mut self) {
-        let network = &mut *self.network;
-        if let Some((route, packet)) = self.holding.take() {
-            network.overflow += u64::from(!network.neighbours.hold(route, packet));
-            return;
-        }
-        network.framer.commit();
-        match (self.current, &mut self.direct) {
-            (Some((_, Egress::Direct)), Some(direct)) => {
-                direct.commit();
-                self.sent_directly += 1;
-            }
-            (Some((_, egress @ (Egress::Loop | Egress::LinkAndLoop))), _) => {
-                if let Some(frame) = network.framer.frames.last_mut() {
-                    network.looped.push(frame);
-                }
-                if egress == Egress::Loop {
-                    network.framer.frames.pop();
-                }
-            }
-            _ => {}
-        }
-    }
-
-    fn cancel(&mut self) {
-        self.holding = None;
-        match (self.current, &mut self.direct) {
-            (Some((_, Egress::Direct)), Some(direct)) => direct.cancel(),
-            _ => self.network.framer.cancel(),
-        }
     }
 }

@@ -1,42 +1,22 @@
 //! The sender suite, the payload checker and the profiles, with a model sender in simulator time.
 
+mod sender;
+
 use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::path::Path;
 use std::process::{Child, Command};
 use std::time::Duration;
 
+use sender::{Bug, FIRST_PSN, STEP, Sender, TIMEOUT};
 use softroce::offline::{Capture, Severity};
-use softroce::sim::End;
-use softroce::sim::Simulator;
-use softroce_proto::wire::{Headers, Nak, Opcode, Packet, Psn, Qpn, Reth, Syndrome};
+use softroce::sim::{End, Simulator};
+use softroce_proto::wire::{Headers, Opcode, Qpn, Reth};
 use softroce_testing::namespace::{in_namespace, ip, until, veth};
 
 const DECLARED: &str =
     "--quiet --qp qpn=0x11,peer-qpn=0x22,psn=0xfffff0,mtu=256 --mr va=0x10000,len=64K,rkey=7";
 const SENDER: &str = "--sender retry=3,timeout=1ms,patience=200ms";
-const FIRST_PSN: Psn = Psn::new(0xff_fff0);
-const STEP: Duration = Duration::from_micros(10);
-const TIMEOUT: Duration = Duration::from_millis(1);
-const WINDOW: u32 = 12;
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-enum Bug {
-    None,
-    SkipsTheNakedPacket,
-    NoTimer,
-    OtherData,
-    IgnoresNaks,
-    IgnoresTheRnrTimer,
-    HastyTimer,
-    RetriesAfterFatal,
-    WaitsForCredits,
-    OneRetry,
-    EndlessRetries,
-    OneRetryTooMany,
-    /// Its timer fires just as an RNR NAK or a fatal one is on the way, the first time. No bug.
-    Crosses,
-}
 
 fn simulator(options: &str) -> Simulator {
     let words: Vec<_> = format!("{DECLARED} {options}")
@@ -44,107 +24,6 @@ fn simulator(options: &str) -> Simulator {
         .map(str::to_owned)
         .collect();
     softroce::cli::simulator(&words, "bth").unwrap()
-}
-
-/// Streams SENDs of three packets with go-back-N. Packets count from 0.
-#[derive(Default)]
-struct Sender {
-    oldest: u32,
-    next: u32,
-    sent: u32,
-    retries: u32,
-    progressed: Duration,
-    paused_until: Duration,
-    /// Its timer starts at one step and doubles, and its retries are a total time.
-    is_adaptive: bool,
-    timed_out_for: Duration,
-    has_crossed_rnr: bool,
-    /// A packet that was on its way before the latest NAK came.
-    crossing: Option<Vec<u8>>,
-}
-
-impl Sender {
-    fn packet(&mut self, bug: Bug) -> Vec<u8> {
-        let place = self.next as usize % 3;
-        let opcode = [Opcode::SEND_FIRST, Opcode::SEND_MIDDLE, Opcode::SEND_LAST][place];
-        let mut headers = Headers::new(opcode, Qpn::new(0x11), FIRST_PSN + self.next);
-        headers.bth.ack_req = place == 2;
-        let byte = if bug == Bug::OtherData {
-            self.sent
-        } else {
-            self.next
-        };
-        (self.next, self.sent) = (self.next + 1, self.sent + 1);
-        headers.with_payload(&[byte as u8; 256])
-    }
-
-    fn hear(&mut self, bug: Bug, now: Duration, answer: &[u8]) {
-        let packet = Packet::parse(answer).unwrap();
-        let index = packet.psn().since(FIRST_PSN);
-        let Some(aeth) = packet.headers.aeth.filter(|_| index >= self.oldest) else {
-            return;
-        };
-        let covered = index + u32::from(aeth.syndrome.is_ack());
-        if covered > self.oldest {
-            (self.retries, self.timed_out_for) = (0, Duration::ZERO);
-        }
-        (self.oldest, self.progressed, self.next) = (covered, now, self.next.max(covered));
-        let crosses = match aeth.syndrome {
-            Syndrome::Rnr(_) => !std::mem::replace(&mut self.has_crossed_rnr, true),
-            syndrome => syndrome == Syndrome::Nak(Nak::RemoteAccess),
-        };
-        if crosses && bug == Bug::Crosses {
-            self.next = index;
-            self.crossing = Some(self.packet(bug));
-        }
-        match (aeth.syndrome, bug) {
-            (Syndrome::Ack(credits), Bug::WaitsForCredits) if credits.count() == Some(0) => {
-                self.paused_until = Duration::MAX;
-            }
-            (Syndrome::Ack(_), _) | (Syndrome::Nak(Nak::Sequence), Bug::IgnoresNaks) => {}
-            (Syndrome::Nak(Nak::Sequence), Bug::SkipsTheNakedPacket) => self.next = index + 1,
-            (Syndrome::Nak(Nak::Sequence), _) => {
-                (self.next, self.retries) = (index, self.retries + 1)
-            }
-            (Syndrome::Rnr(_), Bug::IgnoresTheRnrTimer)
-            | (Syndrome::Nak(_), Bug::RetriesAfterFatal) => self.next = index,
-            (Syndrome::Rnr(timer), _) => {
-                (self.next, self.paused_until) = (index, now + timer.duration())
-            }
-            _ => self.paused_until = Duration::MAX,
-        }
-    }
-
-    fn turn(&mut self, bug: Bug, now: Duration) -> Option<Vec<u8>> {
-        if now < self.paused_until {
-            self.progressed = now;
-            return self.crossing.take();
-        }
-        let timeout = match bug {
-            Bug::HastyTimer => TIMEOUT / 5,
-            _ if self.is_adaptive => (2 * STEP + self.timed_out_for).min(TIMEOUT),
-            _ => TIMEOUT,
-        };
-        if now >= self.progressed + timeout && bug != Bug::NoTimer {
-            let allowed = match bug {
-                Bug::OneRetry => 1,
-                Bug::OneRetryTooMany => 4,
-                Bug::EndlessRetries => u32::MAX,
-                _ => 3,
-            };
-            self.timed_out_for += timeout;
-            let is_spent = match self.is_adaptive {
-                true => self.timed_out_for >= TIMEOUT * allowed,
-                false => self.retries >= allowed,
-            };
-            if is_spent {
-                self.paused_until = Duration::MAX;
-                return None;
-            }
-            (self.next, self.progressed, self.retries) = (self.oldest, now, self.retries + 1);
-        }
-        (self.next < self.oldest + WINDOW).then(|| self.packet(bug))
-    }
 }
 
 /// The errors, and the scorecard.

@@ -1,0 +1,103 @@
+//! Sends each packet that the engine builds on its way.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use super::{Egress, Network};
+use crate::endpoint::framer::Framer;
+use crate::transport::{Outbox, Route};
+
+/// The sending side of a link that carries packets without Ethernet header or ICRC.
+/// It lends its own buffers, so a payload is written once.
+pub trait PacketOutbox: Outbox {
+    /// Whether packets for this address, which may be one of our own, go this way.
+    fn reaches(&self, destination: IpAddr, is_own: bool) -> bool;
+}
+
+impl Network {
+    pub(in crate::endpoint) fn outlet<'a>(
+        &'a mut self,
+        now: Duration,
+        direct: Option<&'a mut (dyn PacketOutbox + '_)>,
+    ) -> Outlet<'a> {
+        Outlet {
+            network: self,
+            direct: direct.map(|direct| direct as _),
+            now,
+            current: None,
+            holding: None,
+            sent_directly: 0,
+            bytes_sent_directly: 0,
+        }
+    }
+}
+
+/// The engine's outbox for one run of packets.
+pub(in crate::endpoint) struct Outlet<'a> {
+    network: &'a mut Network,
+    direct: Option<&'a mut dyn PacketOutbox>,
+    now: Duration,
+    /// The way of the newest packet, which the next most likely shares.
+    current: Option<(IpAddr, Egress)>,
+    holding: Option<(Route, Vec<u8>)>,
+    pub sent_directly: u64,
+    pub bytes_sent_directly: u64,
+}
+
+impl Outbox for Outlet<'_> {
+    fn has_room(&self) -> bool {
+        self.network.framer.has_room()
+            && self.network.looped.len() < Framer::BATCH
+            && self.direct.as_ref().is_none_or(|direct| direct.has_room())
+    }
+
+    fn reserve(&mut self, route: &Route, len: usize) -> &mut [u8] {
+        let is_own = || self.network.is_own(route.destination);
+        let egress = match (self.current, &self.direct) {
+            (Some((peer, egress)), _) if peer == route.destination => egress,
+            (_, Some(direct)) if direct.reaches(route.destination, is_own()) => Egress::Direct,
+            _ => self.network.egress_to(self.now, route.destination),
+        };
+        self.current = Some((route.destination, egress));
+        match (egress, &mut self.direct) {
+            (Egress::Direct, Some(direct)) => {
+                self.bytes_sent_directly += len as u64;
+                direct.reserve(&self.network.framer.marking.of(route), len)
+            }
+            (Egress::Hold, _) => &mut self.holding.insert((*route, vec![0; len])).1,
+            _ => self.network.framer.reserve(route, len),
+        }
+    }
+
+    fn commit(&mut self) {
+        let network = &mut *self.network;
+        if let Some((route, packet)) = self.holding.take() {
+            network.overflow += u64::from(!network.neighbours.hold(route, packet));
+            return;
+        }
+        network.framer.commit();
+        match (self.current, &mut self.direct) {
+            (Some((_, Egress::Direct)), Some(direct)) => {
+                direct.commit();
+                self.sent_directly += 1;
+            }
+            (Some((_, egress @ (Egress::Loop | Egress::LinkAndLoop))), _) => {
+                if let Some(frame) = network.framer.frames.last_mut() {
+                    network.looped.push(frame);
+                }
+                if egress == Egress::Loop {
+                    network.framer.frames.pop();
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn cancel(&mut self) {
+        self.holding = None;
+        match (self.current, &mut self.direct) {
+            (Some((_, Egress::Direct)), Some(direct)) => direct.cancel(),
+            _ => self.network.framer.cancel(),
+        }
+    }
+}
