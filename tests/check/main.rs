@@ -235,6 +235,7 @@ fn captures_of_real_nics() {
         ids(&report, "error"),
         ["icrc.mismatch", "icrc.udp-port-changed"].repeat(2)
     );
+    assert_eq!(ids(&report, "warning"), [""; 0]);
     assert!(
         report["findings"][0]["details"][0]
             .as_str()

@@ -37,10 +37,15 @@ impl Predictions {
         for (key, _) in self.presumed.extract_if(.., |(_, psn)| is_taken(*psn)) {
             judge.findings.disprove(key);
         }
+        // If the response's own ICRC is wrong too, it is the capture that changes packets.
+        let is_damaged = (judge.since..judge.findings.touched.len()).any(|index| {
+            let draft = judge.findings.get(judge.findings.touched[index]);
+            draft.is_some_and(|draft| draft.topic.rule == Rule::IcrcMismatch)
+        });
         for (key, _, frame) in self.refusals.extract_if(.., |(_, psn, _)| is_taken(*psn)) {
             if let Some(draft) = judge.findings.get(key).filter(|_| is_sure) {
                 draft.accepted.get_or_insert((frame, judge.place));
-                if draft.topic.rule == Rule::IcrcMismatch {
+                if draft.topic.rule == Rule::IcrcMismatch && !is_damaged {
                     let text = "acknowledged a request with a wrong ICRC";
                     let claim = Claim::new(Tally::Of("response"), text).remark(format!(
                         "the request is frame {frame}; or else only the capture has it damaged"
