@@ -31,8 +31,8 @@ pub struct Reactions {
     adopted_peer: Option<Qpn>,
     /// The newest request to each queue pair.
     newest: FxHashMap<Qpn, (Path, Place)>,
-    /// The requests that a fault holds back.
-    held: FxHashSet<(Qpn, Psn)>,
+    /// The requests that a fault holds back. The ICRC tells one from its retransmission.
+    held: FxHashSet<(Qpn, Psn, Option<u32>)>,
     findings: BTreeMap<(Rule, Option<Qpn>), Finding>,
 }
 
@@ -104,13 +104,14 @@ impl Reactions {
             packet.payload = &[];
         }
         let (qpn, psn) = (packet.headers.bth.dest_qpn, packet.psn());
+        let request = (qpn, psn, roce.icrc_on_wire());
         let has_arrived_before = match mark {
             Some(Mark::Delay | Mark::Reorder) if !self.shows_arrivals => {
                 recovery.forget();
                 return None;
             }
-            Some(Mark::Delay | Mark::Reorder) => self.held.remove(&(qpn, psn)) | true,
-            Some(Mark::Refusal(_)) => self.held.remove(&(qpn, psn)),
+            Some(Mark::Delay | Mark::Reorder) => self.held.remove(&request) | true,
+            Some(Mark::Refusal(_)) => self.held.remove(&request),
             mark => mark == Some(Mark::Duplicate),
         };
         if !has_arrived_before {
@@ -118,7 +119,7 @@ impl Reactions {
         }
         match mark {
             Some(mark @ (Mark::Drop | Mark::Corrupt)) => recovery.lost(now, mark),
-            Some(Mark::Held) => _ = self.held.insert((qpn, psn)),
+            Some(Mark::Held) => _ = self.held.insert(request),
             _ => {}
         }
         if let Some((outcome, _)) = notes::verdict_in(comment) {
