@@ -163,7 +163,8 @@ fn programs() -> Vec<Program> {
         program(
             "mckey",
             &format!("stdbuf -oL {mckey}"),
-            &format!("{mckey} -s"),
+            // It exits without waiting for its sends, so rxe's worker must come before it.
+            &format!("chrt --idle 0 {mckey} -s"),
             Ready::Prints("receiving data"),
             "return status 0",
         ),
