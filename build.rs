@@ -1,7 +1,8 @@
 //! Makes what `softroce run` loads into programs.
 //!
 //! `cargo install` and a wheel take only programs, so there the C library travels inside. It depends on this
-//! crate, so a second cargo has to build it. A developer's debug build skips that, and looks beside itself.
+//! crate, so a second cargo has to build it. A debug build skips that without the feature `embed`, and looks
+//! beside itself.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -45,13 +46,8 @@ fn link_cm_name(out: &Path) {
 }
 
 fn carries_library() -> bool {
-    let cargo = format!("/proc/{}/cmdline", std::os::unix::process::parent_id());
-    let cargo = fs::read(cargo).unwrap_or_default();
-    let is_install = cargo.split(|byte| *byte == 0).any(|it| it == b"install");
     let is_release = cfg!(feature = "default") && variable("PROFILE") == "release";
-    (cfg!(feature = "embed") || is_install || is_release)
-        && !cfg!(clippy)
-        && Path::new("crates/ibverbs").is_dir()
+    (cfg!(feature = "embed") || is_release) && !cfg!(clippy) && Path::new("crates/ibverbs").is_dir()
 }
 
 fn build_library(out: &Path) -> PathBuf {
