@@ -6,8 +6,9 @@ use super::SharedLink;
 use super::record::{Kind, PATH_LEN, Record, split_packet, write_path};
 use super::router::Addressee;
 use crate::endpoint::PacketOutbox;
-use crate::link::Packets;
+use crate::link::{ETHERNET_HEADER_LEN, Link, MAX_FRAMING_LEN, Packets};
 use crate::transport::{Outbox, Path, Route};
+use crate::wire::{Ip, Udp, icrc};
 
 /// How many packets are built before the link is read again.
 const BATCH: usize = 64;
@@ -43,6 +44,11 @@ impl Packets for SharedLink {
 impl PacketOutbox for SharedLink {
     fn reaches(&self, _: IpAddr, is_own: bool) -> bool {
         is_own
+    }
+
+    fn fits(&self, route: &Route, len: usize) -> bool {
+        let headers = Ip::plain_header_len(route.destination.is_ipv4()) + Udp::LEN + icrc::LEN;
+        ETHERNET_HEADER_LEN + headers + len <= self.mtu() + MAX_FRAMING_LEN
     }
 }
 

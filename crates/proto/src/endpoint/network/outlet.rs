@@ -12,6 +12,11 @@ use crate::transport::{Outbox, Route};
 pub trait PacketOutbox: Outbox {
     /// Whether packets for this address, which may be one of our own, go this way.
     fn reaches(&self, destination: IpAddr, is_own: bool) -> bool;
+
+    /// Whether a packet of this length may. One that may not is framed, and refused as a frame is.
+    fn fits(&self, _route: &Route, _len: usize) -> bool {
+        true
+    }
 }
 
 impl Network {
@@ -59,6 +64,11 @@ impl Outbox for Outlet<'_> {
             _ => self.network.egress_to(self.now, route.destination),
         };
         self.current = Some((route.destination, egress));
+        if egress == Egress::Direct && self.direct.as_ref().is_some_and(|it| !it.fits(route, len)) {
+            self.current = None;
+            self.network.egress_to(self.now, route.destination);
+            return self.network.framer.reserve(route, len);
+        }
         match (egress, &mut self.direct) {
             (Egress::Direct, Some(direct)) => {
                 self.bytes_sent_directly += len as u64;
