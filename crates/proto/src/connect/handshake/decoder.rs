@@ -254,7 +254,10 @@ impl Decoder {
             _ if front.starts_with(DONE) => false,
             // The top byte of a size, or with --reversed, uninitialised memory as from a server.
             0 if self.sender == Side::Client => {
-                !front.starts_with(b"do") && front.iter().any(|b| !(b' '..=b'~').contains(b))
+                // That memory may hold text, such as a path. It then comes alone, unlike a record.
+                let is_lone_text = bytes.len() == PIECE_LEN && unlike_text.count() > 1;
+                let is_binary = front.iter().any(|b| !(b' '..=b'~').contains(b));
+                !front.starts_with(b"do") && (is_binary || is_lone_text)
             }
             _ => front.len() < PIECE_LEN || unlike_text.count() > 1,
         }
@@ -306,5 +309,18 @@ impl Decoder {
                 Some(Message::ReportPiece(self.pieces.len(), report))
             }
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn text_in_an_uninitialised_report_is_no_record() {
+        let mut decoder = Decoder::new(Side::Client, Carrier::Tcp, Some(Kind::Record));
+        decoder.push(b"/sys/cla");
+        assert!(decoder.next_message().is_ok());
+        assert!(decoder.unread().is_empty());
     }
 }
