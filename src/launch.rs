@@ -16,6 +16,7 @@ use softroce_io::{Place, Runtime, Sharing};
 use self::job::Job;
 use crate::connect::spec::{BenchSpec, FaultSpec, parse_mtu};
 use crate::endpoint::framer::Marking;
+use crate::link::Offload;
 use crate::link::Share;
 use crate::report::live::Recorder;
 use crate::verbs::raw::{Driver, RawDevice};
@@ -47,7 +48,7 @@ pub struct Launch {
     pub(crate) peer_mac: Option<Mac>,
     pub(crate) mtu: Option<Mtu>,
     pub quiet: bool,
-    pub(crate) offload: bool,
+    pub(crate) offload: Offload,
     pub(crate) json: Option<PathBuf>,
     pub(crate) pcap: Option<PathBuf>,
     pub(crate) marking: Marking,
@@ -93,7 +94,10 @@ impl Launch {
             mtu: (text(MTU).as_deref().map(parse_mtu).transpose())
                 .map_err(|why| format!("{MTU}: {why}"))?,
             quiet: is_on(QUIET),
-            offload: is_on(OFFLOAD),
+            offload: match value(OFFLOAD) {
+                None => Offload::Agreed,
+                Some(_) => is_on(OFFLOAD).into(),
+            },
             json: value(JSON).map(PathBuf::from),
             pcap: value(PCAP).map(PathBuf::from),
             faults: faults.map_err(|why| format!("{FAULTS}: {why}"))?,
@@ -105,6 +109,11 @@ impl Launch {
     pub fn variables(&self) -> impl Iterator<Item = (&'static str, OsString)> {
         let faults = String::from_iter(self.faults.iter().map(|fault| format!("{fault};")));
         let text = |byte: Option<u8>| byte.map(|byte| byte.to_string().into());
+        let offload = match self.offload {
+            Offload::Agreed => None,
+            Offload::On => Some("1"),
+            Offload::Off => Some("0"),
+        };
         let all = [
             (INTERFACE, self.interface.clone().map(OsString::from)),
             (SIMULATOR, self.simulator.clone().map(OsString::from)),
@@ -112,7 +121,7 @@ impl Launch {
             (PEER_MAC, self.peer_mac.map(|it| it.to_string().into())),
             (MTU, self.mtu.map(|it| it.to_string().into())),
             (QUIET, self.quiet.then(|| "1".into())),
-            (OFFLOAD, self.offload.then(|| "1".into())),
+            (OFFLOAD, offload.map(OsString::from)),
             (JSON, self.json.clone().map(OsString::from)),
             (PCAP, self.pcap.clone().map(OsString::from)),
             (TCLASS, text(self.marking.traffic_class)),
@@ -141,8 +150,7 @@ impl Launch {
         if !self.quiet {
             crate::report::log::to_stderr();
         }
-        let options =
-            (DeviceOptions::new().marking(self.marking)).segmentation_offload(self.offload);
+        let options = (DeviceOptions::new().marking(self.marking)).offload(self.offload);
         let options = (self.address.into_iter()).fold(options, DeviceOptions::own_address);
         let options = options.peer_mac(self.peer_mac);
         let place = match (self.simulator.clone(), self.interface.clone()) {
@@ -228,7 +236,7 @@ mod tests {
             peer_mac: Some(Mac([2, 0, 0, 0, 0, 1])),
             mtu: Some(Mtu::Mtu1024),
             quiet: true,
-            offload: true,
+            offload: Offload::Off,
             json: Some("a b.jsonl".into()),
             pcap: Some("c.pcapng".into()),
             faults: ["drop,nth=5", "delay,by=2ms,rate=1%"]

@@ -75,9 +75,8 @@ pub struct Args {
     #[arg(long)]
     check: bool,
 
-    /// Let the kernel split runs of packets. They then carry a UDP checksum
-    #[arg(long, requires = "iface")]
-    offload: bool,
+    #[command(flatten)]
+    offload: super::offload::OffloadArgs,
 
     /// Print one JSON document
     #[arg(long)]
@@ -142,7 +141,7 @@ pub fn run(mut args: Args) -> Outcome {
         negotiates: !args.no_negotiation,
     };
     bench.validate()?;
-    let device = args.client.open(bench.server, args.offload)?;
+    let device = args.client.open(bench.server, args.offload.into())?;
     bench.ack_timeout = ack_timeout(&device, args.ack_timeout, 14);
     if test.transport == Some(Transport::Ud) && args.size.is_none() {
         // As perftest does.

@@ -11,6 +11,7 @@ use super::link::LinkArgs;
 use super::output::{Output, Outputs};
 use crate::bench::Fixed;
 use crate::connect::spec::{self, parse_port};
+use crate::link::Offload;
 use crate::verbs::raw::RawDevice;
 use crate::verbs::{Device, DeviceOptions};
 use crate::wire::{Mac, Mtu, ROCE_PORT};
@@ -71,10 +72,10 @@ impl ClientArgs {
         Ok(Fixed::of(declared)?)
     }
 
-    pub fn open(&self, server: SocketAddr, offloads: bool) -> Result<Device, Failure> {
+    pub fn open(&self, server: SocketAddr, offload: Offload) -> Result<Device, Failure> {
         let recording = (self.outputs.borrow_mut()).open("--pcap", self.pcap.as_deref())?;
         let options = DeviceOptions::new().udp_port(self.udp_port);
-        let options = options.segmentation_offload(offloads).peer_mac(self.mac);
+        let options = options.offload(offload).peer_mac(self.mac);
         let options = self.pcap.iter().fold(options, DeviceOptions::record);
         let device = self.link.open(server.ip(), options)?;
         recording.into_iter().for_each(Output::keep);

@@ -14,6 +14,7 @@ mod input;
 mod judging;
 mod link;
 mod marking;
+mod offload;
 mod output;
 mod ping;
 mod policy;

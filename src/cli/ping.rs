@@ -27,7 +27,7 @@ pub struct Args {
 
 pub fn run(mut args: Args) -> Outcome {
     let (server, fixed) = (args.client.server(rping::PORT)?, args.client.fixed()?);
-    let device = args.client.open(server, false)?;
+    let device = args.client.open(server, crate::link::Offload::Off)?;
     let ping = Ping {
         server,
         source: args.client.source(),

@@ -177,9 +177,12 @@ pub fn run(mut args: Args) -> Outcome {
     };
     let junit = outputs.open("--junit", args.junit.as_deref())?;
     let recording = outputs.open("--pcap", args.pcap.as_deref())?;
-    let device = args
-        .link
-        .open(gid, DeviceOptions::new().peer_mac(args.mac))?;
+    let device = args.link.open(
+        gid,
+        DeviceOptions::new()
+            .peer_mac(args.mac)
+            .segmentation_offload(false),
+    )?;
     let tap = Tap::new(&device);
     if let Some(file) = recording {
         tap.record(file.begin()?)?;

@@ -19,6 +19,7 @@ use self::verdict::Verdict;
 use super::exit::{Failure, Outcome};
 use super::faults::FaultArgs;
 use super::marking::MarkingArgs;
+use super::offload::OffloadArgs;
 use super::output::{Output, Outputs};
 use crate::connect::spec;
 use crate::endpoint::framer::Marking;
@@ -49,9 +50,8 @@ pub struct Args {
     #[arg(long, value_name = "BYTES", value_parser = spec::parse_mtu, requires = "sim")]
     mtu: Option<Mtu>,
 
-    /// Send by segmentation offload: faster, but with a UDP checksum, which is untested on a ConnectX
-    #[arg(long, requires = "iface")]
-    offload: bool,
+    #[command(flatten)]
+    offload: OffloadArgs,
 
     /// Write one JSON event a line. Further processes write to FILE.PID
     #[arg(long, value_name = "FILE")]
@@ -97,7 +97,7 @@ pub fn run(args: Args) -> Outcome {
         peer_mac: args.mac,
         mtu: args.mtu,
         quiet: args.quiet,
-        offload: args.offload,
+        offload: args.offload.into(),
         json,
         pcap,
         marking,

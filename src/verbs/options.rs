@@ -10,7 +10,7 @@ use super::error::{Explain, Result};
 use super::{Device, Error};
 use crate::endpoint::Medium;
 use crate::endpoint::framer::Marking;
-use crate::link::{MemoryLink, UdpLink};
+use crate::link::{MemoryLink, Offload, UdpLink};
 use crate::report::live::Recorder;
 use crate::wire::{Mac, Mtu, ROCE_PORT, Vlan, Vlans};
 
@@ -24,7 +24,7 @@ pub struct DeviceOptions {
     traffic_class: Option<u8>,
     vlan_priority: Option<u8>,
     record: Option<PathBuf>,
-    segmentation_offload: bool,
+    offload: Offload,
 }
 
 impl DeviceOptions {
@@ -56,11 +56,15 @@ impl DeviceOptions {
     }
 
     /// For [`Self::open`]: hand runs of like packets to the kernel as one, which is several times
-    /// as fast. They then carry a UDP checksum, which rxe accepts and a ConnectX may not.
+    /// as fast. They then carry a UDP checksum, which rxe accepts and a ConnectX may not. Without
+    /// this call, that is done only to a peer that is softroce too, on a virtual interface.
     #[must_use]
-    pub fn segmentation_offload(mut self, is_on: bool) -> Self {
-        self.segmentation_offload = is_on;
-        self
+    pub fn segmentation_offload(self, is_on: bool) -> Self {
+        self.offload(is_on.into())
+    }
+
+    pub(crate) fn offload(self, offload: Offload) -> Self {
+        DeviceOptions { offload, ..self }
     }
 
     /// Write every frame, in and out, to this pcapng file. Of a pair, the first device is recorded.
@@ -122,7 +126,7 @@ impl DeviceOptions {
             vlans: self.vlans()?,
             peer_mac: self.peer_mac,
             udp_port: self.port()?,
-            offload: self.segmentation_offload,
+            offload: self.offload,
             ..LinkOptions::new(place, sharing)
         };
         let link = options.open(fastrand::u64(..)).map_err(Explain::explain)?;

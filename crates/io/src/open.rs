@@ -7,8 +7,8 @@ use std::sync::Arc;
 use crate::cable::Plug;
 use crate::endpoint::Medium;
 use crate::link::{
-    self, Filter, Intent, Interface, Link, PacketLink, PacketOptions, Problem, Share, SharedLink,
-    TapLink, UdpLink, Uplink,
+    self, Filter, Intent, Interface, Link, Offload, PacketLink, PacketOptions, Problem, Share,
+    SharedLink, TapLink, UdpLink, Uplink,
 };
 use crate::transport::Settings;
 use crate::wire::{Mac, Mtu, ROCE_PORT, Vlans};
@@ -59,7 +59,7 @@ pub struct LinkOptions {
     pub ring_bytes: usize,
     /// Whether frames that may have been meant as RoCE are wanted too, whatever their MAC.
     pub hears_strays: bool,
-    pub offload: bool,
+    pub offload: Offload,
     /// The path MTU that the link is checked for.
     pub path_mtu: Option<Mtu>,
 }
@@ -102,7 +102,7 @@ impl LinkOptions {
             udp_port: ROCE_PORT,
             ring_bytes: 32 << 20,
             hears_strays: false,
-            offload: false,
+            offload: Offload::Agreed,
             path_mtu: None,
         }
     }
@@ -170,7 +170,7 @@ impl LinkOptions {
             },
             promiscuous: self.hears_strays,
             own_mac,
-            segmentation_offload: self.offload,
+            offload: self.offload,
             shares_port,
         };
         PacketLink::open(name, options)
@@ -241,7 +241,7 @@ impl LinkOptions {
             problems: of_port.into_iter().chain(problems).collect(),
             ..Opened::from(Attachment {
                 interface: Some(interface),
-                window: self.offload.then_some(OFFLOAD_WINDOW),
+                window: (self.offload == Offload::On).then_some(OFFLOAD_WINDOW),
                 ..link
             })
         }

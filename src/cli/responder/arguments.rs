@@ -8,6 +8,7 @@ use crate::cli::declared::DeclaredArgs;
 use crate::cli::exit::Failure;
 use crate::cli::faults::HarnessArgs;
 use crate::cli::marking::MarkingArgs;
+use crate::cli::offload::OffloadArgs;
 use crate::connect::handshake::cores::HandshakeSpec;
 use crate::connect::spec::{self, Declared, StreamSpec, parse_port};
 use crate::responder::{Config, Delivery, Expectation, Limits, TestName};
@@ -30,7 +31,7 @@ pub struct Arguments {
     pub iface: Option<String>,
 
     /// Be the far end of this TAP instead, which is made if it does not exist
-    #[arg(long, value_name = "NAME", conflicts_with = "iface", requires = "ip")]
+    #[arg(long, value_name = "NAME", conflicts_with_all = ["iface", "offload"], requires = "ip")]
     pub tap: Option<String>,
 
     /// Attach to the simulation that listens at this path instead, and stop when it ends
@@ -57,9 +58,8 @@ pub struct Arguments {
     #[arg(long)]
     pub resync: bool,
 
-    /// Send long READ responses by segmentation offload: faster, but with a UDP checksum, which is untested on a ConnectX
-    #[arg(long, conflicts_with = "tap")]
-    pub offload: bool,
+    #[command(flatten)]
+    pub offload: OffloadArgs,
 
     #[command(flatten)]
     pub marking: MarkingArgs,

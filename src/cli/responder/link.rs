@@ -40,7 +40,7 @@ impl OpenLink {
             udp_port: arguments.udp_port,
             ring_bytes: arguments.ring as usize,
             hears_strays: true,
-            offload: arguments.offload,
+            offload: arguments.offload.into(),
             path_mtu: mtus.chain(arguments.mtu).max(),
             ..LinkOptions::new(place, Sharing::Rest)
         };

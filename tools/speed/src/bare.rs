@@ -14,11 +14,11 @@ pub const SPAN: Duration = Duration::from_millis(700);
 pub const ROUND_TRIPS: usize = 30_000;
 
 /// With a device's ring.
-pub fn open(name: &str, segmentation_offload: bool) -> Result<PacketLink> {
+pub fn open(name: &str, offloads: bool) -> Result<PacketLink> {
     let options = PacketOptions {
         ring_bytes: 32 << 20,
         promiscuous: false,
-        segmentation_offload,
+        offload: offloads.into(),
         ..PacketOptions::default()
     };
     Ok(PacketLink::open(name, options)?)

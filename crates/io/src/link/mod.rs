@@ -29,7 +29,7 @@ pub use gids::{GidEntry, OWN_GIDS, kernel_gids, own_gids};
 pub use interface::{Interface, LinkState};
 pub use knock::{Answer, Knock};
 pub use memory::MemoryLink;
-pub use packet::{PacketLink, PacketOptions, port_problem, raw_permission};
+pub use packet::{Offload, PacketLink, PacketOptions, port_problem, raw_permission};
 pub use problem::Problem;
 pub use route::{Membership, NextHop, next_hop, source_towards};
 pub use shared::{Claim, Executor, Mesh, Share, SharedLink, Tag, Uplink, Will};

@@ -29,6 +29,22 @@ const LARGEST_SLOT_MTU: usize = 4224;
 const OVERSIZE_LEN: usize = 65_536 + 256;
 const SEND_BUFFER_LEN: usize = 4 << 20;
 
+/// To whom runs of like frames go to the kernel as one. They then leave with a UDP checksum.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Offload {
+    /// To a peer that has said that it takes them.
+    #[default]
+    Agreed,
+    On,
+    Off,
+}
+
+impl From<bool> for Offload {
+    fn from(is_on: bool) -> Offload {
+        if is_on { Offload::On } else { Offload::Off }
+    }
+}
+
 /// How a [`PacketLink`] is opened.
 #[derive(Clone, Debug)]
 pub struct PacketOptions {
@@ -40,8 +56,7 @@ pub struct PacketOptions {
     /// A MAC other than the interface's, for an endpoint with an address of its own. The kernel
     /// then ignores what we are sent, and the UDP port is left alone.
     pub own_mac: Option<Mac>,
-    /// Hand runs of like frames to the kernel as one. They then leave with a UDP checksum.
-    pub segmentation_offload: bool,
+    pub offload: Offload,
     /// Other links that say so may hold the UDP port too.
     pub shares_port: bool,
 }
@@ -54,7 +69,7 @@ impl Default for PacketOptions {
             filter: Filter::Related,
             promiscuous: true,
             own_mac: None,
-            segmentation_offload: false,
+            offload: Offload::Off,
             shares_port: false,
         }
     }
@@ -124,6 +139,11 @@ impl PacketLink {
         self.watch.interface()
     }
 
+    /// For options of the socket that the link leaves to its owner.
+    pub fn socket(&self) -> BorrowedFd<'_> {
+        self.socket.as_fd()
+    }
+
     /// How many frames can wait before we lose one.
     pub fn ring_slots(&self) -> usize {
         self.ring.slots()
@@ -163,7 +183,7 @@ impl PacketLink {
 
     fn send_burst(&mut self, batch: &Batch, first: usize) -> io::Result<usize> {
         let (joins, longest) = (
-            self.options.segmentation_offload,
+            self.options.offload == Offload::On,
             self.mtu() + ETHERNET_HEADER_LEN,
         );
         let send = |joinable| burst::send(self.socket.as_fd(), batch.iter().skip(first), joinable);
@@ -175,7 +195,7 @@ impl PacketLink {
                 tracing::warn!(
                     "the kernel refuses segmentation offload, which takes Linux 6.2: going without"
                 );
-                self.options.segmentation_offload = false;
+                self.options.offload = Offload::Off;
                 Ok(sent)
             }
             other => other,

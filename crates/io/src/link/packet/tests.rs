@@ -167,10 +167,10 @@ fn like_packets(len: usize, count: u8) -> Vec<Vec<u8>> {
 
 /// A veth leaves them joined.
 fn send_coalesced(link: &mut PacketLink, frames: &[Vec<u8>]) {
-    link.options.segmentation_offload = true;
+    link.options.offload = Offload::On;
     send_all(link, frames);
     assert!(
-        std::mem::take(&mut link.options.segmentation_offload),
+        std::mem::replace(&mut link.options.offload, Offload::Off) == Offload::On,
         "the kernel refused"
     );
 }
