@@ -3,9 +3,11 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use crate::diagnose::counted;
 use crate::link::is_pause;
+use crate::sync::Mutex;
 use crate::target::Identity;
 use crate::wire::{Content, Frame, Mac};
 
@@ -67,25 +69,25 @@ impl fmt::Display for Kind {
     }
 }
 
-/// Counts the traffic that is not RoCE for us, by kind.
-#[derive(Debug, Default)]
+/// Counts the traffic that is not RoCE for us, by kind. A clone counts for the same total.
+#[derive(Clone, Debug, Default)]
 pub struct Census {
-    kinds: BTreeMap<Kind, u64>,
+    kinds: Arc<Mutex<BTreeMap<Kind, u64>>>,
 }
 
 impl Census {
     const MAX_KINDS: usize = 12;
 
-    pub(super) fn count(&mut self, frame: &Frame<'_>, identity: &Identity) {
+    pub(super) fn count(&self, frame: &Frame<'_>, identity: &Identity) {
         let Some(kind) = kind_of(frame, identity) else {
             return;
         };
-        let has_room = self.kinds.len() < Self::MAX_KINDS || self.kinds.contains_key(&kind);
+        let mut kinds = self.kinds.lock();
+        let has_room = kinds.len() < Self::MAX_KINDS || kinds.contains_key(&kind);
         // Misaddressed RoCE is the likeliest answer, so chatter must not crowd it out.
         let is_vital =
-            matches!(kind, Kind::RoceForAnother { .. }) && self.kinds.len() < 2 * Self::MAX_KINDS;
-        *self
-            .kinds
+            matches!(kind, Kind::RoceForAnother { .. }) && kinds.len() < 2 * Self::MAX_KINDS;
+        *kinds
             .entry(if has_room || is_vital {
                 kind
             } else {
@@ -96,11 +98,12 @@ impl Census {
 
     /// Rises whenever something new has arrived.
     pub(super) fn variety(&self) -> usize {
-        self.kinds.len()
+        self.kinds.lock().len()
     }
 
     pub(super) fn lines(&self) -> Vec<String> {
         self.kinds
+            .lock()
             .iter()
             .map(|(kind, count)| format!("{}: {kind}", counted(*count, "frame")))
             .collect()

@@ -86,4 +86,37 @@ impl Config {
         };
         (responder, reader)
     }
+
+    /// Why it has to be served by one thread, if it has to.
+    pub fn needs_one_thread(&self) -> Option<&'static str> {
+        if !self.declared.bench.is_empty() || self.suite.is_some() {
+            Some("faults, profiles, the suite and payload checks follow all packets in one order")
+        } else if self.stream.is_some() || self.delivery.is_some() {
+            Some("--stream and --deliver put all frames into one order")
+        } else {
+            (self.handshake.is_some()).then_some("--handshake serves its cores from one thread")
+        }
+    }
+
+    /// The responder of a further thread, around a shard of the first one's target.
+    pub(super) fn build_beside(
+        &self,
+        first: &Responder,
+        mut target: Target,
+    ) -> (Responder, Reader) {
+        let reader = target.endpoint.events.listen(self.whole_frames);
+        target.endpoint.network.framer.marking = self.marking;
+        let mut host = Host::new(target, first.host.link_mtu);
+        (host.peers, host.threads) = (first.host.peers.clone(), first.host.threads.clone());
+        let responder = Responder {
+            host,
+            sessions: Sessions::default(),
+            census: first.census.clone(),
+            harness: None,
+            cores: None,
+            streams: Streams::new(None, None),
+            has_segment: false,
+        };
+        (responder, reader)
+    }
 }

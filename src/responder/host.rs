@@ -1,12 +1,17 @@
 //! The target with its events: what every way of connecting works through.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
+use softroce_io::Handle;
+
+use super::Server;
 use super::numbers::Numbers;
+use super::threads::Threads;
 use crate::connect::spec::Declared;
 use crate::endpoint::events::{Event, Notice};
-use crate::target::{Setup, Target};
-use crate::transport::{SendRequest, VerbError};
+use crate::target::{QpPlan, Setup, Target};
+use crate::transport::{QpStatus, SendRequest, VerbError};
 use crate::wire::{Gid, Mtu, Psn, Qpn};
 
 /// A target whose set-up is recorded, and that picks its own numbers.
@@ -18,6 +23,12 @@ pub struct Host {
     pub link_mtu: Mtu,
     /// In place of the PSNs that we would pick.
     pub first_psn: Option<Psn>,
+    /// Only with several threads.
+    pub(super) threads: Option<Arc<Threads>>,
+    /// The first thread has all the others, once they run.
+    pub(super) others: Vec<Arc<Handle<Server>>>,
+    /// How many steps they have been given.
+    steps: u64,
     picked: u32,
     domains: u32,
     has_declared_regions: bool,
@@ -30,18 +41,63 @@ impl Host {
             peers: super::Peers::default(),
             link_mtu,
             first_psn: None,
+            threads: None,
+            others: Vec::new(),
+            steps: 0,
             picked: 0,
             domains: 0,
             has_declared_regions: false,
         }
     }
 
+    /// It has the sessions, and speaks for all threads.
+    #[inline]
+    pub(super) fn is_first_thread(&self) -> bool {
+        self.target.shard().index == 0
+    }
+
+    /// The thread that serves a queue pair, if that is another.
+    fn other_with(&self, qpn: Qpn) -> Option<&Arc<Handle<Server>>> {
+        let index = self.target.shard().owner_of(qpn).checked_sub(1)?;
+        self.others.get(index as usize)
+    }
+
+    /// Looks at the target that has a queue pair, on whichever thread.
+    pub(super) fn look_at<T>(&self, qpn: Qpn, look: impl FnOnce(&Target) -> T) -> T {
+        match self.other_with(qpn) {
+            Some(other) => other.lock(|server| look(&server.responder.host.target)),
+            None => look(&self.target),
+        }
+    }
+
     /// Applies a step and writes it down, so that a recording holds all that the target was told.
     pub fn set_up(&mut self, step: Setup) -> Result<(), VerbError> {
         self.target.apply(&step)?;
+        self.pass_on(&step)?;
         self.target.endpoint.events.push(Event::Setup(step));
         self.pass_news();
         Ok(())
+    }
+
+    /// Has the other threads take a step too, and marks its place among the events of each.
+    fn pass_on(&mut self, step: &Setup) -> Result<(), VerbError> {
+        if self.others.is_empty() {
+            return Ok(());
+        }
+        self.steps += 1;
+        self.target.endpoint.events.barrier(self.steps);
+        let take = |server: &mut Server| {
+            let target = &mut server.responder.host.target;
+            target.endpoint.events.barrier(self.steps);
+            match step {
+                // The table of keys is common to all.
+                Setup::Region(_) | Setup::CloseRegion(_) => Ok(()),
+                _ => target.apply(step),
+            }
+        };
+        // Each gets its barrier, even after a failure.
+        let outcomes = Vec::from_iter(self.others.iter().map(|other| other.lock(take)));
+        outcomes.into_iter().collect()
     }
 
     /// Sets up what the user has declared, and loads the regions' files.
@@ -60,12 +116,14 @@ impl Host {
         }
     }
 
+    #[inline]
     pub(super) fn pass_news(&mut self) {
         while let Some(news) = self.target.poll_news() {
             self.target.endpoint.events.push(Event::News(news));
         }
     }
 
+    #[inline]
     pub fn admits(&mut self, source: IpAddr) -> bool {
         self.peers.admit(source, &mut self.target.endpoint.events)
     }
@@ -85,7 +143,7 @@ impl Host {
             let numbers = Numbers::nth(self.picked);
             self.picked = self.picked.wrapping_add(1);
             if numbers.qpn != peer_qpn
-                && !self.target.has_qp(numbers.qpn)
+                && !self.look_at(numbers.qpn, |target| target.has_qp(numbers.qpn))
                 && !self.target.endpoint.engine.has_key(numbers.rkey)
             {
                 let psn = self.first_psn.unwrap_or(numbers.psn);
@@ -139,6 +197,12 @@ impl Host {
     }
 
     pub(super) fn post(&mut self, qpn: Qpn, request: SendRequest) {
+        if let Some(other) = self.other_with(qpn).cloned() {
+            return other.lock(|server| {
+                self.prepare_to_send(qpn, &mut server.responder.host.target);
+                server.responder.host.post(qpn, request);
+            });
+        }
         if let Err(error) = self
             .target
             .open(qpn)
@@ -148,12 +212,39 @@ impl Host {
         }
     }
 
+    /// A queue pair of another thread may send first, and only we have heard from its peer.
+    fn prepare_to_send(&mut self, qpn: Qpn, other: &mut Target) {
+        let (own, peer) = (
+            &mut self.target.endpoint,
+            other.plan(qpn).and_then(|plan| plan.spec.peer),
+        );
+        let network = &mut other.endpoint.network;
+        if let Some(peer) = peer.filter(|peer| network.framer.hop(*peer).is_none())
+            && let Some(hop) = own.network.framer.hop(peer)
+        {
+            network.learn(own.events.clock(), peer, hop);
+        }
+        if other.open(qpn).is_ok() {
+            own.management.note_opened(&mut other.endpoint.engine, qpn);
+        }
+    }
+
     /// `len` bytes of the queue pair's inbox.
     pub(super) fn read_inbox(&self, qpn: Qpn, offset: u64, len: u32) -> Vec<u8> {
         let mut bytes = vec![0; len as usize];
-        if let Some((memory, _)) = self.target.inbox(qpn) {
-            memory.read(offset, &mut bytes);
-        }
+        self.look_at(qpn, |target| {
+            if let Some((memory, _)) = target.inbox(qpn) {
+                memory.read(offset, &mut bytes);
+            }
+        });
         bytes
+    }
+
+    pub(super) fn plan(&self, qpn: Qpn) -> Option<QpPlan> {
+        self.look_at(qpn, |target| target.plan(qpn).cloned())
+    }
+
+    pub(super) fn query_qp(&self, qpn: Qpn) -> Option<QpStatus> {
+        self.look_at(qpn, |target| target.endpoint.engine.query_qp(qpn))
     }
 }

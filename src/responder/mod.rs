@@ -14,11 +14,13 @@ mod numbers;
 mod peers;
 mod perftest;
 mod roles;
+mod run;
 mod server;
 mod sessions;
 mod streams;
 #[cfg(test)]
 mod tests;
+mod threads;
 
 use std::io;
 use std::net::IpAddr;
@@ -137,9 +139,12 @@ impl Responder {
     /// Ends the event stream.
     pub fn finish(&mut self) -> Totals {
         self.stop_cores(self.host.target.endpoint.events.clock());
+        let is_first_thread = self.host.is_first_thread();
         let endpoint = &mut self.host.target.endpoint;
         let of_harness = self.harness.as_mut().map(|it| it.finish(endpoint));
-        self.host.peers.finish(&mut endpoint.events);
+        if is_first_thread {
+            self.host.peers.finish(&mut endpoint.events);
+        }
         let totals = Totals {
             instead: match endpoint.tally.packets() {
                 0 => self.census.lines(),

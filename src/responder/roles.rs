@@ -12,7 +12,7 @@ use crate::rules::{Status, Violation};
 use crate::transport::{
     Action, Address, Completion, Data, Destination, Remote, Segment, SendRequest, WorkKind,
 };
-use crate::wire::{GRH_LEN, Packet, Qpn};
+use crate::wire::{GRH_LEN, Headers, Qpn};
 
 /// Where rping's data goes in the inbox, clear of its messages.
 const PING_OFFSET: u64 = 4096;
@@ -130,17 +130,17 @@ impl Roles {
         &mut self,
         now: Duration,
         host: &mut Host,
-        packet: &Packet<'_>,
+        headers: &Headers,
         executed: bool,
     ) {
-        let qpn = packet.headers.bth.dest_qpn;
-        let is_request = !packet.opcode().operation().is_response();
+        let qpn = headers.bth.dest_qpn;
+        let is_request = !headers.bth.opcode.operation().is_response();
         let Some(part) = self.parts.get_mut(&qpn).filter(|_| is_request) else {
             return;
         };
         part.heard = Some(now);
         let requests = part.requests.as_mut().filter(|_| executed);
-        if let Some(work) = requests.and_then(|requests| requests.ended_by(packet)) {
+        if let Some(work) = requests.and_then(|requests| requests.ended_by(headers)) {
             self.has_news |= part.take_request(qpn, now, host, work);
         }
     }
@@ -218,26 +218,25 @@ impl Part {
 }
 
 pub(super) fn pending_sends(host: &Host, qpn: Qpn) -> usize {
-    (host.target.endpoint.engine.query_qp(qpn)).map_or(0, |status| status.sends_pending)
+    host.query_qp(qpn).map_or(0, |status| status.sends_pending)
 }
 
 pub(super) fn inbox_segment(host: &Host, qpn: Qpn, address: u64, len: u32) -> Segment {
     Segment {
         address,
         len,
-        lkey: host.target.inbox(qpn).map_or(0, |(_, key)| key),
+        lkey: host.look_at(qpn, |target| target.inbox(qpn).map_or(0, |(_, key)| key)),
     }
 }
 
 fn echo(host: &mut Host, message: &Completion, target: Remote) {
     let qpn = message.qpn;
     let header = message.sender.map_or(0, |_| GRH_LEN as u32);
-    let qkey = host.target.plan(qpn).map_or(0, |plan| plan.spec.qkey);
     let destination = message.sender.map(|sender| {
         Box::new(Destination {
             address: Address::new(sender.destination, sender.source),
             qpn: sender.qpn,
-            qkey,
+            qkey: host.plan(qpn).map_or(0, |plan| plan.spec.qkey),
         })
     });
     let action = match (message.kind, message.immediate) {

@@ -8,12 +8,13 @@ use std::time::{Duration, Instant, UNIX_EPOCH};
 
 use softroce_io::{Attachment, Node, Port, Runtime};
 
+use super::threads::{Counts, is_misplaced};
 use super::{Responder, notice_of};
 use crate::diagnose::counted;
-use crate::endpoint::events::{Notice, Reader};
-use crate::endpoint::{Application, Endpoint, Judged, Traffic};
+use crate::endpoint::events::{Notice, Reader, since_1970};
+use crate::endpoint::{Application, Endpoint, Judged, Received, Traffic};
 use crate::link::{ErrorCounters, Filter, Interface, KernelTcp, LinkEvent, check_mtu};
-use crate::report::live::{Ending, Outputs, Reporter, Totals};
+use crate::report::live::Totals;
 use crate::rules::Violation;
 use crate::target::{Identity, Setup};
 use crate::transport::Path;
@@ -21,11 +22,13 @@ use crate::wire::{Frame, Mtu};
 
 /// How many frames are taken before any answer is sent.
 const BUDGET: usize = 64;
-/// So many of them are each answered on their own. Only a sender that is further ahead of us
-/// gets one ACK for several packets.
+/// So many of them are each answered on their own, unless the last turn left frames waiting. Only
+/// a sender that is further ahead of us gets one ACK for several packets.
 const ANSWERED_SINGLY: usize = 8;
 /// How long a busy link may keep TCP and link events waiting.
 const CHORES: Duration = Duration::from_millis(2);
+/// How long a thread keeps its events, for which the reports of the others wait.
+const MERGE_DELAY: Duration = Duration::from_millis(5);
 const TICK: Duration = Duration::from_millis(50);
 /// How long a sender that goes on is still served after the stop.
 const LINGER: Duration = Duration::from_millis(500);
@@ -51,8 +54,14 @@ pub struct Limits {
 pub struct Server {
     pub responder: Responder,
     pub limits: Limits,
-    port: Port,
-    handshakes: Handshakes,
+    pub(super) port: Port,
+    pub(super) handshakes: Handshakes,
+    /// The further threads, until we run.
+    pub(super) unstarted: Vec<(Server, Reader)>,
+    /// What they know of our tally.
+    pub(super) told: Counts,
+    /// The last turn left frames waiting.
+    is_behind: bool,
     error_counters: Option<ErrorCounters>,
     /// Our addresses, as the event stream knows them.
     announced: Option<Identity>,
@@ -60,14 +69,15 @@ pub struct Server {
     started: Option<Duration>,
     next_chores: Duration,
     next_tick: Duration,
+    next_merge: Duration,
     next_survey: Duration,
     /// When we last said what came instead of RoCE, and how many kinds we then named.
     next_census: (Duration, Option<usize>),
     hears_everything: bool,
     send_error: Option<ErrorKind>,
     /// Set when it has stopped.
-    totals: Option<Totals>,
-    failure: Option<io::Error>,
+    pub(super) totals: Option<Totals>,
+    pub(super) failure: Option<io::Error>,
 }
 
 impl Server {
@@ -91,10 +101,14 @@ impl Server {
             error_counters: (port.interface.as_ref()).and_then(|it| ErrorCounters::new(it).ok()),
             port,
             handshakes,
+            unstarted: Vec::new(),
+            told: Counts::default(),
+            is_behind: false,
             announced: None,
             started: None,
             next_chores: Duration::ZERO,
             next_tick: Duration::ZERO,
+            next_merge: Duration::ZERO,
             next_survey: Duration::ZERO,
             next_census: (Duration::ZERO, None),
             hears_everything: true,
@@ -104,31 +118,6 @@ impl Server {
         };
         server.analyse();
         Ok(server)
-    }
-
-    /// Serves beside a reporter until a limit is reached, and completes the reports whatever stops
-    /// it. Meanwhile it calls `beside`. Also returns how many RoCE packets came.
-    pub fn run(
-        self,
-        (events, outputs): (Reader, Outputs),
-        beside: impl FnOnce(),
-    ) -> io::Result<(Ending, u64)> {
-        let mut reporter = Reporter::new(outputs, *self.responder.host.target.policy());
-        let runtime = self.port.runtime.clone();
-        let (totals, regions, failure) = std::thread::scope(|scope| {
-            scope.spawn(|| reporter.follow(&events));
-            let server = runtime.spawn(self)?;
-            beside();
-            let ended = server.wait_for(Duration::MAX, |server| {
-                let totals = server.totals.clone()?;
-                let regions = Vec::from_iter(server.responder.host.target.regions().cloned());
-                Some((totals, regions, server.failure.take()))
-            });
-            ended.ok_or_else(|| io::Error::other("the data path has ended by an internal error"))
-        })?;
-        let packets = totals.tally.packets();
-        let ending = reporter.finish(runtime.epoch() + runtime.now(), totals, &regions);
-        failure.map_or(Ok((ending, packets)), Err)
     }
 
     /// Takes what had arrived when we were told to stop, and lets the last answers leave.
@@ -147,9 +136,11 @@ impl Server {
         if let lost @ 1.. = self.unreported_loss() {
             self.lost_frames(lost);
         }
-        let packets = self.endpoint().tally.packets();
+        self.tell_threads(self.port.now());
+        let packets = self.packets();
         if let Some(count) = self.limits.packets.filter(|count| packets < *count)
             && !self.responder.is_suite_finished()
+            && self.responder.host.is_first_thread()
         {
             self.responder.host.say(Notice::error(format!(
                 "stopped after {}, and --count is {count}",
@@ -169,15 +160,27 @@ impl Server {
         let mut taken = 0;
         self.receive(now, budget, |server| {
             taken += 1;
-            if taken <= ANSWERED_SINGLY {
+            if taken <= ANSWERED_SINGLY && !server.is_behind {
                 server.responder.transmit(now);
             }
         });
+        let was_behind = std::mem::replace(&mut self.is_behind, taken >= BUDGET);
+        let Responder { host, sessions, .. } = &mut self.responder;
+        if let Some(threads) = &host.threads {
+            if self.is_behind != was_behind {
+                threads.note_backlog(self.is_behind);
+            }
+            let events = &mut host.target.endpoint.events;
+            let arrival = self.port.last_arrival.filter(|_| taken >= budget);
+            events.reach(arrival.map_or(events.epoch + now, since_1970));
+            sessions.read_mail(now, host);
+        }
         self.responder.run_timers(now);
         taken + self.answer(now)
     }
 
     fn answer(&mut self, now: Duration) -> usize {
+        self.tell_threads(now);
         let sent = self.send(now);
         let Responder { host, sessions, .. } = &mut self.responder;
         sessions.after_engine(now, host);
@@ -186,6 +189,7 @@ impl Server {
         {
             host.say(Notice::warning(format!("answers are being lost: {error}")));
         }
+        self.tell_threads(now);
         sent
     }
 
@@ -216,6 +220,10 @@ impl Server {
             }
             self.endpoint().events.publish();
         }
+        if self.responder.host.threads.is_some() && now >= self.next_merge {
+            self.next_merge = now + MERGE_DELAY;
+            self.endpoint().events.publish();
+        }
         self.answer(now);
     }
 
@@ -226,7 +234,9 @@ impl Server {
             cores,
             ..
         } = &mut self.responder;
+        self.send_error = None;
         let notice = match event {
+            _ if !host.is_first_thread() => return,
             LinkEvent::Down if self.port.runtime.is_simulator() => return,
             LinkEvent::Down => Notice::note("the link is down; waiting for it"),
             LinkEvent::Up => Notice::note("the link is up"),
@@ -257,7 +267,6 @@ impl Server {
         {
             host.say(notice_of(&problem));
         }
-        self.send_error = None;
         self.analyse();
     }
 
@@ -274,6 +283,9 @@ impl Server {
                 fix,
                 ..Notice::warning(message)
             });
+        }
+        if !host.is_first_thread() {
+            return;
         }
         let identity = host.target.identity().clone();
         if self.announced.replace(identity.clone()).as_ref() != Some(&identity) {
@@ -293,7 +305,7 @@ impl Server {
 
     /// Until RoCE comes, says from time to time what does.
     fn watch_for_roce(&mut self, now: Duration) {
-        if self.endpoint().tally.packets() > 0 {
+        if self.packets() > 0 {
             // A core's set-up may go on, and the filter keeps its datagrams out.
             let needs_all = (self.responder.cores.as_ref()).is_some_and(|it| it.socket.is_none());
             if std::mem::take(&mut self.hears_everything) && !needs_all {
@@ -306,7 +318,7 @@ impl Server {
         let (time, named) = self.next_census;
         let time =
             time.max(self.started.unwrap_or(now)) + self.port.runtime.scaled(CENSUS_INTERVAL);
-        if now >= time && named != Some(census.variety()) {
+        if now >= time && host.is_first_thread() && named != Some(census.variety()) {
             self.next_census = (now, Some(census.variety()));
             host.say(Notice::note(match census.lines() {
                 lines if lines.is_empty() => {
@@ -330,26 +342,32 @@ impl Node for Server {
         if self.totals.is_some() {
             return false;
         }
-        let (now, packets) = (self.port.now(), self.endpoint().tally.packets());
-        let (limits, running) = (&self.limits, now - *self.started.get_or_insert(now));
-        let wanted = (limits.packets).map_or(u64::MAX, |count| count.saturating_sub(packets));
+        let (now, limits) = (self.port.now(), &self.limits);
+        let running = now - *self.started.get_or_insert(now);
+        let wanted =
+            (limits.packets).map_or(u64::MAX, |count| count.saturating_sub(self.packets()));
         let has_ended = self.port.has_ended();
-        self.failure = self.port.read_error.take_if(|_| !has_ended);
-        if wanted == 0 || has_ended || self.failure.is_some() {
-            self.stop(0);
-        } else if limits.duration.is_some_and(|duration| running >= duration)
+        if self.failure.is_none() {
+            self.failure = self.port.read_error.take_if(|_| !has_ended);
+        }
+        let budget = match has_ended || self.failure.is_some() {
+            true => 0,
+            false => wanted.min(BUDGET as u64) as usize,
+        };
+        let is_over = budget == 0
+            || limits.duration.is_some_and(|duration| running >= duration)
             || limits.signalled.get().is_some()
             || self.responder.is_suite_finished()
-        {
-            self.stop(BUDGET);
-        } else {
-            let moved = self.exchange_frames(now, wanted.min(BUDGET as u64) as usize);
-            if now >= self.next_chores || self.responder.has_segment {
-                self.do_chores(now);
-            }
-            return moved > 0;
+            || (self.responder.host.threads.as_ref()).is_some_and(|it| it.is_stopping());
+        if is_over && self.may_stop() {
+            self.stop(if budget == 0 { 0 } else { BUDGET });
+            return false;
         }
-        false
+        let moved = self.exchange_frames(now, budget);
+        if now >= self.next_chores || self.responder.has_segment {
+            self.do_chores(now);
+        }
+        moved > 0
     }
 
     fn transmit(&mut self) {
@@ -359,7 +377,13 @@ impl Node for Server {
     }
 
     fn next_wake(&mut self) -> Option<Duration> {
-        let times = [self.endpoint_wake(), self.responder.poll_timeout()];
+        let merge = self
+            .responder
+            .host
+            .threads
+            .as_ref()
+            .map(|_| self.next_merge);
+        let times = [self.endpoint_wake(), self.responder.poll_timeout(), merge];
         let wake = (times.into_iter().flatten()).fold(self.next_tick, Duration::min);
         self.totals.is_none().then_some(wake)
     }
@@ -384,6 +408,10 @@ impl Node for Server {
     }
 
     fn second_fd(&self) -> Option<BorrowedFd<'_>> {
+        let host = &self.responder.host;
+        if let Some(threads) = host.threads.as_ref().filter(|_| host.is_first_thread()) {
+            return Some(threads.as_fd());
+        }
         let of_cores = self
             .responder
             .cores
@@ -397,6 +425,19 @@ impl Application for Server {
     #[inline]
     fn endpoint(&mut self) -> &mut Endpoint {
         self.responder.endpoint()
+    }
+
+    #[inline]
+    fn handle_frame(&mut self, now: Duration, received: &Received<'_>) {
+        if is_misplaced(received, &self.responder.host.target) {
+            self.failure = Some(io::Error::other(
+                "the kernel has joined frames for QPs of different threads, which would reorder them; \
+                leave out --threads, or give each QP a UDP source port of its own",
+            ));
+        }
+        if self.failure.is_none() {
+            self.responder.handle_frame(now, received);
+        }
     }
 
     #[inline]

@@ -13,10 +13,12 @@ use super::expectation::Expectation;
 use super::handshake::{Handshake, Phase};
 use super::host::Host;
 use super::roles::{self, Role, Roles};
+use super::threads::Mail;
 use crate::connect::cm::{self, Request};
 use crate::connect::handshake::{Carrier, MAX_SEND_LEN, Tool, Version};
 use crate::endpoint::Judged;
 use crate::endpoint::events::Notice;
+use crate::endpoint::management::destination_qpn;
 use crate::endpoint::stack::{ClientId, TcpServer};
 use crate::rules::Status;
 use crate::target::Setup;
@@ -54,6 +56,8 @@ pub struct Sessions {
     control_qps: FxHashMap<Qpn, u32>,
     connections: Connections,
     roles: Roles,
+    /// On the first thread, what is being read. On the others, what is yet to be sent to it.
+    pub(super) mail: Vec<Mail>,
 }
 
 impl Sessions {
@@ -110,7 +114,10 @@ impl Sessions {
         client: ClientId,
     ) {
         let mut buffer = [0; 1 << 14];
-        match tcp.read(client, &mut buffer) {
+        let read = tcp.read(client, &mut buffer);
+        // The packets that the client has sent before this count first.
+        self.read_mail(now, host);
+        match read {
             Err(error) if error.kind() == ErrorKind::WouldBlock => {}
             Ok(0) | Err(_) => self.feed(now, host, domain, None),
             Ok(count) => self.feed(now, host, domain, Some(&buffer[..count])),
@@ -223,13 +230,59 @@ impl Sessions {
             .for_each(|domain| self.end(now, host, domain));
     }
 
+    #[inline]
     pub(super) fn after_packet(&mut self, now: Duration, host: &mut Host, judged: &Judged<'_>) {
-        let executed = judged.judgement.verdict.outcome == Outcome::Executed;
-        self.roles.not_executed += u64::from(!executed);
-        if let Ok(packet) = Packet::parse(judged.bytes) {
-            self.roles.after_packet(now, host, &packet, executed);
+        let is_executed = judged.judgement.verdict.outcome == Outcome::Executed;
+        let qpn = destination_qpn(judged.bytes);
+        // Nothing follows from the packets of a declared or an adopted sender.
+        let is_clients = |qpn| {
+            host.target
+                .plan(qpn)
+                .is_some_and(|plan| plan.sending.is_some())
+        };
+        if is_executed && qpn.is_some_and(|qpn| qpn != Qpn::MANAGEMENT && !is_clients(qpn)) {
+            return;
         }
+        let headers = Packet::parse(judged.bytes).ok().map(|it| it.headers);
+        self.take(
+            now,
+            host,
+            Mail::Packet {
+                headers,
+                is_executed,
+            },
+        );
         self.after_engine(now, host);
+    }
+
+    #[inline]
+    fn take(&mut self, now: Duration, host: &mut Host, mail: Mail) {
+        match mail {
+            _ if !host.is_first_thread() => self.mail.push(mail),
+            Mail::Packet {
+                headers,
+                is_executed,
+            } => {
+                self.roles.not_executed += u64::from(!is_executed);
+                if let Some(headers) = &headers {
+                    self.roles.after_packet(now, host, headers, is_executed);
+                }
+            }
+            Mail::Completion(completion) => self.take_completion(now, host, completion),
+        }
+    }
+
+    /// On the first thread, acts on what has happened on the others.
+    pub(super) fn read_mail(&mut self, now: Duration, host: &mut Host) {
+        if let Some(threads) = host.threads.as_ref().filter(|_| host.is_first_thread()) {
+            let mut all = std::mem::take(&mut self.mail);
+            threads.fetch(&mut all);
+            for mail in all.drain(..) {
+                self.take(now, host, mail);
+                self.follow_news(now, host);
+            }
+            self.mail = all;
+        }
     }
 
     pub(super) fn after_engine(&mut self, now: Duration, host: &mut Host) {
@@ -241,8 +294,15 @@ impl Sessions {
             }
         }
         while let Some(completion) = host.target.poll_completion() {
-            self.take_completion(now, host, completion);
+            // It may be a handshake's message, which follows the client's data.
+            self.read_mail(now, host);
+            self.take(now, host, Mail::Completion(completion));
         }
+        self.follow_news(now, host);
+    }
+
+    #[inline]
+    fn follow_news(&mut self, now: Duration, host: &mut Host) {
         if std::mem::take(&mut self.roles.has_news) {
             for (control, handshake) in self.handshakes.values_mut() {
                 advance(now, host, &mut self.roles, *control, handshake);

@@ -7,7 +7,7 @@ use softroce_testing::namespace::{in_namespace, ip, veth};
 
 /// Both programs have addresses of their own, so that the kernel cannot take a short cut. TCP
 /// leaves from the kernel's.
-fn serve(options: &str) -> Responder {
+pub fn serve(options: &str) -> Responder {
     veth();
     ip("address add 198.18.0.2/24 dev far");
     Responder::start(&format!("--ip 198.18.0.1 {options}"))
@@ -23,7 +23,7 @@ pub fn client(arguments: &str) -> (String, i32) {
     (text, output.status.code().unwrap())
 }
 
-fn passes(arguments: &str, sign: &str) {
+pub fn passes(arguments: &str, sign: &str) {
     let (text, status) = client(arguments);
     assert!(status == 0 && text.contains(sign), "{arguments}: {text}");
 }

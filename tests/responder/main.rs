@@ -12,5 +12,6 @@ mod probe;
 mod scripts;
 mod signals;
 mod streams;
+mod threads;
 mod trust;
 mod tunnels;

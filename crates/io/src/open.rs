@@ -1,8 +1,11 @@
 //! Picks and opens the link that a user's options describe. Every command comes through here.
 
+use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+
+use softroce_proto::target::Shard;
 
 use crate::cable::Plug;
 use crate::endpoint::Medium;
@@ -62,6 +65,8 @@ pub struct LinkOptions {
     pub offload: Offload,
     /// The path MTU that the link is checked for.
     pub path_mtu: Option<Mtu>,
+    /// Any but all QPNs takes packet sockets on an interface that is not shared.
+    pub shard: Shard,
 }
 
 /// An open link, with what its user should be told.
@@ -104,14 +109,45 @@ impl LinkOptions {
             hears_strays: false,
             offload: Offload::Agreed,
             path_mtu: None,
+            shard: Shard::ALL,
         }
     }
 
     /// `seed` is for our own IP stack.
     pub fn open(&self, seed: u64) -> Result<Opened, Problem> {
-        let mut opened = self.open_place(seed)?;
+        let mut opened = match self.shard {
+            Shard::ALL => self.open_place(seed)?,
+            _ => self.open_shard(seed)?,
+        };
         opened.attachment.peer_mac = opened.attachment.peer_mac.or(self.peer_mac);
         Ok(opened)
+    }
+
+    /// Only the first shard has an IP stack, since it alone gets frames that are not RoCE.
+    fn open_shard(&self, seed: u64) -> Result<Opened, Problem> {
+        let refusal = |why| Problem::system("spread", "QPs over threads")(io::Error::other(why));
+        let name = match &self.place {
+            Place::Interface(name) if Interface::find(name)?.index != LOOPBACK_INDEX => name,
+            _ => {
+                return Err(refusal(
+                    "that takes an Ethernet interface, not lo, a TAP or a simulator",
+                ));
+            }
+        };
+        if Share::is_used(Some(name)) {
+            return Err(refusal(
+                "another softroce process uses the interface, and threads cannot share it",
+            ));
+        }
+        if self.shard.index > 0 && !self.own_addresses.is_empty() {
+            let link = Box::new(self.open_packet(name, false)?);
+            return Ok(Attachment::new(link, Medium::Kernel, self.own_addresses.clone()).into());
+        }
+        let alone = LinkOptions {
+            sharing: Sharing::None,
+            ..self.clone()
+        };
+        alone.open_place(seed)
     }
 
     fn open_place(&self, seed: u64) -> Result<Opened, Problem> {
@@ -172,6 +208,7 @@ impl LinkOptions {
             own_mac,
             offload: self.offload,
             shares_port,
+            shard: self.shard,
         };
         PacketLink::open(name, options)
     }

@@ -54,6 +54,10 @@ pub struct Arguments {
     #[arg(long, value_name = "SIZE", default_value = "128M", value_parser = |text: &str| spec::parse_size(text, u32::MAX))]
     pub ring: u32,
 
+    /// Spread the QPs over this many threads, each with its own ring. QPN modulo N picks the thread
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=64))]
+    pub threads: u32,
+
     /// After the ring has overflowed, go on from the next message instead of asking for the lost ones
     #[arg(long)]
     pub resync: bool,
@@ -230,7 +234,7 @@ impl Arguments {
         let read = |path: &Path| {
             std::fs::read(path).map_err(|error| format!("--load {}: {error}", path.display()))
         };
-        Ok(Config {
+        let config = Config {
             policy: self.policy(&declared),
             declared,
             marking: self.marking.into(),
@@ -242,7 +246,11 @@ impl Arguments {
             handshake: self.handshake.clone(),
             stream: self.stream,
             delivery: self.delivery.clone(),
-        })
+        };
+        match config.needs_one_thread().filter(|_| self.threads > 1) {
+            Some(why) => Err(format!("{why}, so leave out --threads").into()),
+            None => Ok(config),
+        }
     }
 
     fn policy(&self, declared: &Declared) -> Policy {

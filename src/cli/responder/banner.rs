@@ -49,6 +49,11 @@ pub fn print(
             describe_region(&RegionPlan::declared(region.clone()))
         ));
     }
+    if let count @ 2.. = arguments.threads {
+        terminal.line(format_args!(
+            "  {count} threads; QPN modulo {count} picks a QP's thread"
+        ));
+    }
     let core = arguments.handshake.as_ref();
     if let Some(place) = listening {
         let of_core = core.filter(|it| it.kind.is_tcp).map(|it| it.kind.title);

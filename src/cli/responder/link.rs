@@ -12,11 +12,14 @@ use crate::endpoint::Medium;
 use crate::endpoint::events::Notice;
 use crate::link::{KernelTcp, Problem, raw_permission};
 use crate::responder::{Handshakes, notice_of};
+use crate::target::Shard;
 use crate::wire::Transport;
 
 #[derive(Debug)]
 pub struct OpenLink {
     pub attachment: Attachment,
+    /// Those of the threads beside the first.
+    pub others: Vec<Attachment>,
     pub runtime: Runtime,
     pub handshakes: Handshakes,
     /// Where handshakes are taken, in words.
@@ -35,16 +38,25 @@ impl OpenLink {
         };
         let connected = (declared.qps.iter()).filter(|qp| qp.transport != Transport::Ud);
         let mtus = connected.map(|qp| qp.mtu.unwrap_or(QpSpec::DEFAULT_MTU));
-        let options = LinkOptions {
+        let count = arguments.threads;
+        let options = |index| LinkOptions {
+            shard: Shard { index, count },
             own_addresses: arguments.ip.clone(),
             udp_port: arguments.udp_port,
             ring_bytes: arguments.ring as usize,
             hears_strays: true,
             offload: arguments.offload.into(),
-            path_mtu: mtus.chain(arguments.mtu).max(),
-            ..LinkOptions::new(place, Sharing::Rest)
+            path_mtu: mtus.clone().chain(arguments.mtu).max(),
+            ..LinkOptions::new(place.clone(), Sharing::Rest)
         };
-        let opened = options.open(fastrand::u64(..)).map_err(Failure::with_fix)?;
+        let open = |index| {
+            options(index)
+                .open(fastrand::u64(..))
+                .map_err(Failure::with_fix)
+        };
+        let opened = open(0)?;
+        // Their problems are those of the first.
+        let others = (1..count).map(|index| open(index).map(|it| it.attachment));
         if let Some(share) = &opened.share {
             let mut qpns = declared.qps.iter().map(|qp| qp.qpn);
             (qpns.try_for_each(|qpn| share.reserve(qpn))).map_err(Failure::with_fix)?;
@@ -65,6 +77,7 @@ impl OpenLink {
         }
         let mut link = OpenLink {
             attachment: opened.attachment,
+            others: others.collect::<Result<_, _>>()?,
             runtime: opened.runtime,
             handshakes: None,
             listening: None,

@@ -36,6 +36,7 @@ fn run(mut arguments: Arguments) -> Outcome {
     let mtu = link.attachment.path_mtu().unwrap_or(Mtu::ALL[0]);
     let (responder, reader) = config.build(mtu, runtime.seed(), link.attachment.slot);
     let mut server = Server::new(responder, link.attachment, link.handshakes, &runtime)?;
+    server.spread(&config, link.others)?;
     server.responder.host.declare(&config.declared)?;
     privileges::drop_all(files.has_dumps())
         .map_err(|error| format!("cannot drop privileges: {error}"))?;

@@ -9,11 +9,12 @@ use crate::endpoint::framer::Marking;
 use crate::responder::Delivery;
 use crate::sim::{Bus, Simulator, Start, parse_start};
 
-const FOR_LINKS: [&str; 7] = [
+const FOR_LINKS: [&str; 8] = [
     "--iface",
     "--tap",
     "--sim",
     "--ring",
+    "--threads",
     "--listen",
     "--count",
     "--duration",

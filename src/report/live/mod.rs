@@ -4,34 +4,36 @@
 //! device runs it in step, as a [`Recorder`].
 
 mod json;
+mod merge;
 mod outputs;
 pub mod parts;
 mod recorder;
 mod spool;
 mod summary;
 mod terminal;
+mod totals;
 mod wording;
 
 use std::collections::{BTreeSet, HashMap};
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::RecvTimeoutError;
+use merge::{Next, merge};
 pub use outputs::{Outputs, Sink};
 pub use recorder::Recorder;
 pub use spool::{Overflow, Spool};
 pub use terminal::Terminal;
+pub use totals::{StreamTotals, Totals};
 pub use wording::{describe_qp, describe_region};
 
 use crate::capture::{Direction, Record, unwrap_tunnels};
 use crate::diagnose::{self, Analyser, Finding, FindingKey, Observation, Place, Report};
+use crate::endpoint::Judgement;
 use crate::endpoint::events::{Entry, Event, Grade, Notice, Page, Reader, Seen};
 use crate::endpoint::faults::Mark;
-use crate::endpoint::{Endpoint, Judgement, Tally};
 use crate::known_setup::KnownSetup;
 use crate::notes::Note;
 use crate::rules::{Cause, Rule, Severity};
 use crate::target::{News, Policy, ServedRegion, Setup};
-use crate::transport::Counters;
 use crate::wire::{Frame, Icrc, Mac, Packet, Start};
 
 /// Later packets may confirm or change a cause, so a new finding waits for this long.
@@ -50,67 +52,6 @@ struct Arrived<'a> {
     judgement: Option<Judgement>,
     mark: Option<Mark>,
     is_sent: bool,
-}
-
-/// What is known for certain at the end, whatever the log has lost.
-#[derive(Clone, Debug)]
-pub struct Totals {
-    pub tally: Tally,
-    pub counters: Counters,
-    /// What came instead, if no RoCE did.
-    pub instead: Vec<String>,
-    /// How many entries the log had no room for.
-    pub unlogged: u64,
-    /// What the faults on demand and the payload checker came to.
-    pub of_harness: Vec<String>,
-    pub stream: Option<StreamTotals>,
-}
-
-/// How many frames of all streams came in what state.
-#[derive(Clone, Debug, Default, serde::Serialize)]
-pub struct StreamTotals {
-    pub whole: u64,
-    pub damaged: u64,
-    pub lost: u64,
-    pub partial: u64,
-    /// Of the damaged and lost ones.
-    pub by_our_loss: u64,
-    /// They arrived, and the consumer did not get them.
-    pub undelivered: u64,
-    pub packets_lost: u64,
-    pub packets_late: u64,
-    /// Their data is in no slot of the ring.
-    pub packets_outside: u64,
-    /// The first frames that were not whole.
-    pub incomplete: Vec<serde_json::Value>,
-    #[serde(skip)]
-    pub has_error: bool,
-    #[serde(skip)]
-    pub output_failed: bool,
-}
-
-impl Totals {
-    pub fn of(endpoint: &Endpoint) -> Totals {
-        let mut tally = endpoint.tally.clone();
-        tally.close_window();
-        // A simulator waits for us, so there is no rate to keep up with.
-        if endpoint.pace().unit.is_some() {
-            (tally.peak, tally.peak_without_loss) = (None, None);
-        }
-        Totals {
-            tally,
-            counters: *endpoint.engine.counters(),
-            instead: Vec::new(),
-            unlogged: endpoint.events.unlogged(),
-            of_harness: Vec::new(),
-            stream: None,
-        }
-    }
-
-    /// The frames that the analyser never saw.
-    pub fn not_checked(&self) -> u64 {
-        self.tally.lost + self.unlogged
-    }
 }
 
 /// Turns an endpoint's events into findings and outputs.
@@ -171,16 +112,21 @@ impl Reporter {
         }
     }
 
-    /// Reports until the stream is closed.
-    pub fn follow(&mut self, events: &Reader) {
-        loop {
-            match events.written.recv_timeout(Self::FLUSH_INTERVAL) {
-                Ok(page) => self.read(page, events),
-                Err(RecvTimeoutError::Timeout) => {}
-                Err(RecvTimeoutError::Disconnected) => return,
+    /// Reports until the stream of every thread is closed. `clock` gives the time since 1970.
+    pub fn follow(
+        &mut self,
+        threads: &[Reader],
+        clock: impl Fn() -> Duration,
+        between_pages: impl Fn(),
+    ) {
+        merge(threads, Self::FLUSH_INTERVAL, clock, |next| match next {
+            Next::Entry(time, entry, bytes) => self.take(time, entry, bytes),
+            Next::Pause(complete_until) => {
+                self.pass_time(complete_until);
+                self.flush();
+                between_pages();
             }
-            self.flush();
-        }
+        });
     }
 
     /// Adds the findings that are due, and writes out all that has been reported.
@@ -199,11 +145,15 @@ impl Reporter {
 
     fn read(&mut self, page: Page, events: &Reader) {
         (page.entries.iter()).for_each(|(time, entry)| self.take(*time, entry, &page.bytes));
-        if let Some(time) = page.complete_until {
+        self.pass_time(page.complete_until);
+        events.recycle(page);
+    }
+
+    fn pass_time(&mut self, complete_until: Option<Duration>) {
+        if let Some(time) = complete_until {
             self.analyser.pass_time(time);
             self.complete_until = Some(time);
         }
-        events.recycle(page);
     }
 
     fn take(&mut self, time: Duration, entry: &Entry, bytes: &[u8]) {
@@ -236,6 +186,7 @@ impl Reporter {
                 self.analyser.gap();
                 self.outputs.gap(time, lost, unlogged);
             }
+            Entry::Barrier(_) => {}
         }
     }
 
@@ -290,6 +241,10 @@ impl Reporter {
             _ => return self.outputs.record(record),
         };
         self.is_urgent |= judgement.is_some_and(|judgement| judgement.verdict.fatal);
+        let is_shown = self.outputs.count_packet(judgement.as_ref(), mark);
+        if !is_shown && !self.outputs.has_files() {
+            return;
+        }
         let frame = Frame::parse(record.bytes, Start::Ethernet, self.udp_port);
         let arrived = Arrived {
             number: self.frames,
@@ -300,7 +255,7 @@ impl Reporter {
             mark,
             is_sent: matches!(seen, Seen::Sent),
         };
-        self.outputs.packet(&arrived, record);
+        self.outputs.packet(&arrived, record, is_shown);
     }
 
     fn take_event(&mut self, time: Duration, event: &Event) {

@@ -9,7 +9,9 @@ use super::json::JsonLines;
 use super::{Arrived, Terminal, wording};
 use crate::capture::{Record, Writer};
 use crate::diagnose::{Finding, Report};
+use crate::endpoint::Judgement;
 use crate::endpoint::events::{Event, Notice};
+use crate::endpoint::faults::Mark;
 use crate::notes::Note;
 use crate::target::ServedRegion;
 
@@ -154,8 +156,25 @@ impl Outputs {
         self.record(&Record::gap(time, dropped, comment));
     }
 
-    pub(super) fn packet(&mut self, arrived: &Arrived<'_>, record: &Record<'_>) {
-        self.terminal.packet(arrived);
+    /// Says whether the terminal has a line for it.
+    pub(super) fn count_packet(
+        &mut self,
+        judgement: Option<&Judgement>,
+        mark: Option<Mark>,
+    ) -> bool {
+        self.terminal
+            .count_packet(judgement.map(|it| &it.verdict), mark)
+    }
+
+    /// Whether any output takes every packet.
+    pub(super) fn has_files(&self) -> bool {
+        self.json.is_some() || self.recording.is_some()
+    }
+
+    pub(super) fn packet(&mut self, arrived: &Arrived<'_>, record: &Record<'_>, is_shown: bool) {
+        if is_shown {
+            self.terminal.packet(arrived);
+        }
         self.with_json(|json| json.packet(arrived));
         if self.recording.is_some() {
             self.record(&Record {

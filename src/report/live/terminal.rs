@@ -16,7 +16,7 @@ use crate::endpoint::faults::Mark;
 use crate::report::findings::Policy;
 use crate::report::findings::terminal::{escaped, style, write_finding};
 use crate::rules::{Rule, Severity};
-use crate::transport::Outcome;
+use crate::transport::{Outcome, Verdict};
 
 const PERIOD: Duration = Duration::from_secs(1);
 /// How many lines a period may have: of good packets, of each rule, and of notices.
@@ -79,10 +79,10 @@ impl Terminal {
         self.out.write_all(format!("{text}\n").as_bytes()).ok();
     }
 
-    pub(super) fn packet(&mut self, arrived: &Arrived<'_>) {
-        let verdict = arrived.judgement.map(|judgement| judgement.verdict);
+    /// Says whether it gets a line.
+    pub(super) fn count_packet(&mut self, verdict: Option<&Verdict>, mark: Option<Mark>) -> bool {
         let rule = verdict.and_then(|verdict| Some(verdict.violation?.rule()));
-        let count = match (arrived.mark, verdict) {
+        let count = match (mark, verdict) {
             (None, Some(verdict)) => self
                 .period
                 .packets
@@ -94,19 +94,23 @@ impl Terminal {
                 .entry(mark.map_or("", Mark::name))
                 .or_default(),
         };
-        let rule = rule.filter(|_| arrived.mark.is_none());
+        let rule = rule.filter(|_| mark.is_none());
         *count += 1;
         let allowed = match rule {
             Some(_) => FAULT_LINES,
-            None if arrived.mark.is_some() => FAULT_LINES,
-            None if self.quiet => return,
+            None if mark.is_some() => FAULT_LINES,
+            None if self.quiet => return false,
             None if self.is_busy => 0,
             None => GOOD_LINES,
         };
-        if self.folds && *count > allowed {
-            self.period.folded += 1;
-            return;
-        }
+        let is_folded = self.folds && *count > allowed;
+        self.period.folded += u64::from(is_folded);
+        !is_folded
+    }
+
+    pub(super) fn packet(&mut self, arrived: &Arrived<'_>) {
+        let judgement = arrived.judgement.filter(|_| arrived.mark.is_none());
+        let rule = judgement.and_then(|it| Some(it.verdict.violation?.rule()));
         let source = arrived
             .frame
             .ip

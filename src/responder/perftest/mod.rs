@@ -436,8 +436,7 @@ impl TestRun {
 
 /// Undoes what a wrong guess of ours has led to: the error state, or a message that is never taken.
 fn reopen(host: &mut Host, qpn: Qpn) {
-    let plan = host.target.plan(qpn).cloned();
-    if let Some((mut plan, status)) = plan.zip(host.target.endpoint.engine.query_qp(qpn)) {
+    if let Some((mut plan, status)) = host.plan(qpn).zip(host.query_qp(qpn)) {
         plan.spec.psn = status.expected_psn;
         host.set_up_or_warn(Setup::CloseQp(qpn));
         host.set_up_or_warn(Setup::Qp(plan));

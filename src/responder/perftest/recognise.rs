@@ -314,11 +314,7 @@ impl TestRun {
     }
 
     fn find_hop(&self, host: &mut Host) {
-        if let Some(peer) = host
-            .target
-            .plan(self.lanes[0].qpn)
-            .and_then(|plan| plan.spec.peer)
-        {
+        if let Some(peer) = host.plan(self.lanes[0].qpn).and_then(|plan| plan.spec.peer) {
             host.find_hop(peer, self.peer);
         }
     }

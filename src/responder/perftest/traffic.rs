@@ -6,7 +6,7 @@ use crate::connect::handshake::{QpRecord, Verb};
 use crate::responder::host::Host;
 use crate::responder::roles::inbox_segment;
 use crate::transport::{Action, Address, Completion, Destination, Remote, SendRequest, WorkKind};
-use crate::wire::{GRH_LEN, MAX_MESSAGE, Operation, Packet, Qpn, Transport};
+use crate::wire::{GRH_LEN, Headers, MAX_MESSAGE, Operation, Qpn, Transport};
 
 /// How many of a stream's messages are outstanding.
 const WINDOW: u64 = 32;
@@ -63,12 +63,12 @@ impl Requests {
     }
 
     /// The request that an executed packet ends, unless a completion will tell of it.
-    pub fn ended_by(&mut self, packet: &Packet<'_>) -> Option<Work> {
-        self.incoming = packet.headers.reth.map_or(self.incoming, |reth| reth.len);
-        let operation = packet.opcode().operation();
+    pub fn ended_by(&mut self, headers: &Headers) -> Option<Work> {
+        self.incoming = headers.reth.map_or(self.incoming, |reth| reth.len);
+        let operation = headers.bth.opcode.operation();
         let verb = match operation {
-            _ if !packet.opcode().position().ends() => return None,
-            Operation::Write if packet.headers.immediate.is_none() => Verb::Write,
+            _ if !headers.bth.opcode.position().ends() => return None,
+            Operation::Write if headers.immediate.is_none() => Verb::Write,
             Operation::Read => Verb::Read,
             Operation::CompareSwap | Operation::FetchAdd => Verb::Atomic,
             _ => return None,
@@ -111,7 +111,7 @@ impl Lane {
 
     /// With the data of the client's latest SEND.
     pub fn echo(&self, host: &mut Host, work: Work) {
-        let plan = host.target.plan(self.qpn);
+        let plan = host.plan(self.qpn);
         let is_datagram = plan.is_some_and(|plan| plan.spec.transport == Transport::Ud);
         self.post_from(if is_datagram { GRH_LEN as u64 } else { 0 }, host, work);
     }
@@ -131,7 +131,7 @@ impl Lane {
             },
             Verb::Atomic => Action::FetchAdd { at, add: 1 },
         };
-        let plan = host.target.plan(self.qpn);
+        let plan = host.plan(self.qpn);
         let destination = plan
             .filter(|plan| plan.spec.transport == Transport::Ud)
             .and_then(|plan| {

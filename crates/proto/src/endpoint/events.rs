@@ -3,6 +3,9 @@
 //! Pages of entries go to the reader and come back empty, so nothing is allocated per packet and
 //! the data path never waits. When all pages wait to be read, ordinary entries are counted and left out.
 
+#[cfg(test)]
+mod tests;
+
 use std::ops::Range;
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -17,8 +20,10 @@ use crate::target::News;
 use crate::transport::Outcome;
 
 const PAGES: usize = 64;
-/// Empty pages beyond these are freed, so that one burst does not keep its memory for ever.
+/// Empty pages beyond these are freed one by one, so that a burst does not keep its memory for
+/// ever, and the next does not pay for fresh memory.
 const SPARE_PAGES: usize = 2;
+const BETWEEN_FREES: Duration = Duration::from_millis(50);
 const PAGE_ENTRIES: usize = 1024;
 const PAGE_BYTES: usize = 1 << 20;
 /// How far a page grows for entries that must not be lost.
@@ -71,6 +76,17 @@ pub enum Entry {
         lost: u64,
         unlogged: u64,
     },
+    /// With several threads, each enters where this set-up step took effect.
+    Barrier(u64),
+}
+
+/// A place in the one order of several threads' entries.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Position {
+    /// The number of the last [`Entry::Barrier`].
+    pub step: u64,
+    /// Since 1970.
+    pub time: Duration,
 }
 
 impl Entry {
@@ -100,6 +116,8 @@ pub struct Page {
     pub bytes: Vec<u8>,
     /// Every frame that arrived before this time has been entered.
     pub complete_until: Option<Duration>,
+    /// With several threads: no frame of a later page lies before it.
+    pub reached: Position,
 }
 
 impl Page {
@@ -125,6 +143,9 @@ struct Queue {
     page: Page,
     written: Sender<Page>,
     free: Receiver<Page>,
+    freed_at: Duration,
+    /// What the last page that was passed on had reached.
+    published: Position,
     whole_frames: bool,
     /// What the next gap entry will say.
     lost: u64,
@@ -150,6 +171,7 @@ impl Reader {
 }
 
 /// Zero for an earlier time.
+#[inline]
 pub fn since_1970(time: SystemTime) -> Duration {
     time.duration_since(UNIX_EPOCH).unwrap_or_default()
 }
@@ -161,11 +183,13 @@ pub(super) fn wall_time(since_1970: Duration) -> SystemTime {
 impl Events {
     /// Without `whole_frames`, only faulty, duplicate and short frames are kept whole.
     pub fn listen(&mut self, whole_frames: bool) -> Reader {
-        let ((written, to_read), (recycle, free)) = (bounded(PAGES + 1), bounded(SPARE_PAGES));
+        let ((written, to_read), (recycle, free)) = (bounded(PAGES + 1), bounded(PAGES));
         self.queue = Some(Box::new(Queue {
             page: Page::default(),
             written,
             free,
+            freed_at: Duration::ZERO,
+            published: Position::default(),
             whole_frames,
             lost: 0,
             left_out: 0,
@@ -215,6 +239,24 @@ impl Events {
         }
     }
 
+    /// All frames that are yet to be entered arrived after this time since 1970, or were lost.
+    pub fn reach(&mut self, time: Duration) {
+        if let Some(queue) = &mut self.queue {
+            queue.page.reached.time = time;
+        }
+    }
+
+    /// Enters an [`Entry::Barrier`]. If there is no room, the end of the page stands for it.
+    pub fn barrier(&mut self, step: u64) {
+        let time = self.now();
+        if let Some(queue) = &mut self.queue {
+            if queue.make_room(time, true) {
+                queue.page.entries.push((time, Entry::Barrier(step)));
+            }
+            queue.page.reached.step = step;
+        }
+    }
+
     /// How many entries found no room.
     pub fn unlogged(&self) -> u64 {
         self.queue.as_ref().map_or(0, |queue| queue.unlogged)
@@ -227,6 +269,7 @@ impl Events {
     }
 
     /// A `vital` entry is kept even when the queue is full.
+    #[inline]
     pub(super) fn judged(
         &mut self,
         received: &Received<'_>,
@@ -293,8 +336,16 @@ impl Events {
         let time = self.now();
         if let Some(queue) = self.queue.as_mut().filter(|queue| queue.written.is_empty()) {
             queue.mark_gap(time);
-            if !queue.page.entries.is_empty() || queue.page.complete_until.is_some() {
+            let page = &queue.page;
+            if !page.entries.is_empty()
+                || page.complete_until.is_some()
+                || page.reached != queue.published
+            {
                 queue.turn_page();
+            }
+            if queue.free.len() > SPARE_PAGES && self.clock >= queue.freed_at + BETWEEN_FREES {
+                queue.freed_at = self.clock;
+                drop(queue.free.try_recv());
             }
         }
     }
@@ -328,6 +379,7 @@ impl Queue {
     }
 
     /// Says whether an entry may be added, and then first marks any gap.
+    #[inline]
     fn make_room(&mut self, time: Duration, vital: bool) -> bool {
         let has_room = !self.page.is_full()
             || self.turn_page()
@@ -341,6 +393,7 @@ impl Queue {
         has_room
     }
 
+    #[inline]
     fn mark_gap(&mut self, time: Duration) {
         if self.lost > 0 || self.left_out > 0 {
             let gap = Entry::Gap {
@@ -355,99 +408,15 @@ impl Queue {
         if self.written.len() >= PAGES {
             return false;
         }
-        let fresh = self.free.try_recv().unwrap_or_default();
+        self.published = self.page.reached;
+        let fresh = Page {
+            reached: self.published,
+            ..self.free.try_recv().unwrap_or_default()
+        };
         // There is a place for every page, so this fails only if the reader is gone.
         self.written
             .try_send(std::mem::replace(&mut self.page, fresh))
             .ok();
         true
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use crate::transport::Verdict;
-
-    fn judged(outcome: Outcome) -> Judged<'static> {
-        let verdict = Verdict {
-            outcome,
-            violation: None,
-            reply: None,
-            fatal: false,
-        };
-        Judged {
-            source: [0; 4].into(),
-            destination: [0; 4].into(),
-            bytes: &[],
-            is_sound: true,
-            judgement: verdict.into(),
-            refusal: None,
-            mark: None,
-        }
-    }
-
-    #[test]
-    fn a_duplicate_is_kept_whole_and_of_an_executed_packet_the_start_and_the_icrc() {
-        let mut events = Events::default();
-        let reader = events.listen(false);
-        let frame = Received::whole(&[0; 1100], UNIX_EPOCH);
-        for outcome in [Outcome::Executed, Outcome::Duplicate] {
-            events.judged(&frame, Some(7), &judged(outcome), false);
-        }
-        drop(events);
-        let kept = |(_, entry)| match entry {
-            Entry::Frame { bytes, icrc, .. } => Some((bytes.len(), icrc?)),
-            _ => None,
-        };
-        let entries = reader.written.iter().flat_map(|page| page.entries);
-        assert_eq!(
-            Vec::from_iter(entries.filter_map(kept)),
-            [(HEAD, 7), (1100, 7)]
-        );
-    }
-
-    #[test]
-    fn the_pages_of_a_burst_are_freed_once_they_are_read() {
-        let mut events = Events::default();
-        let reader = events.listen(false);
-        let frame = Received::whole(&[0; 60], UNIX_EPOCH);
-        let held = allocation_counter::measure(|| {
-            (0..PAGES * PAGE_ENTRIES).for_each(|_| events.received(&frame, Seen::Other, None));
-            (reader.written.try_iter()).for_each(|page| reader.recycle(page));
-        });
-        assert!(held.bytes_current * 10 < held.bytes_max as i64, "{held:?}");
-    }
-
-    #[test]
-    fn a_reader_that_never_reads_costs_only_ordinary_entries() {
-        let mut events = Events::default();
-        let reader = events.listen(false);
-        let frame = Received::whole(&[0; 60], UNIX_EPOCH);
-        let room = (PAGES + 1) * PAGE_ENTRIES;
-        (0..room + 7).for_each(|_| events.received(&frame, Seen::Other, None));
-        events.judged(&frame, None, &judged(Outcome::Dropped), true);
-        events.received(&frame, Seen::Other, None);
-        assert_eq!(events.unlogged(), 8);
-        drop(events);
-
-        let entries: Vec<_> = reader
-            .written
-            .iter()
-            .flat_map(|page| page.entries)
-            .map(|(_, entry)| entry)
-            .collect();
-        let tail = &entries[room..];
-        assert!(
-            matches!(
-                tail,
-                [
-                    Entry::Gap { unlogged: 7, .. },
-                    Entry::Frame { .. },
-                    Entry::Gap { unlogged: 1, .. }
-                ]
-            ),
-            "{tail:?}"
-        );
     }
 }

@@ -45,6 +45,7 @@ pub struct Tally {
     pub peak_without_loss: Option<Rate>,
     window: Rate,
     window_start: Duration,
+    window_end: Duration,
     lost_before_window: u64,
 }
 
@@ -60,18 +61,9 @@ impl Tally {
     }
 
     /// Says whether this is the first packet to break its rule.
+    #[inline]
     pub fn count_packet(&mut self, now: Duration, judgement: &Judgement, wire_len: usize) -> bool {
-        if now >= self.window_start + Self::WINDOW {
-            self.close_window();
-        }
-        if self.window.packets == 0 {
-            self.window_start = now;
-        }
-        self.window = Rate {
-            packets: self.window.packets + 1,
-            bytes: self.window.bytes + wire_len as u64,
-            span: now.saturating_sub(self.window_start),
-        };
+        self.count_traffic(now, 1, wire_len as u64);
         self.bytes += wire_len as u64;
         self.outcomes[judgement.verdict.outcome as usize] += 1;
         self.after_loss += u64::from(judgement.our_loss);
@@ -84,6 +76,37 @@ impl Tally {
                 *count += 1;
                 *count == 1
             })
+    }
+
+    /// Counts toward the rates only.
+    #[inline]
+    pub fn count_traffic(&mut self, now: Duration, packets: u64, bytes: u64) {
+        // The packets of a turn have the same time.
+        if now > self.window_end || self.window.packets == 0 {
+            if now >= self.window_start + Self::WINDOW {
+                self.close_window();
+            }
+            if self.window.packets == 0 {
+                self.window_start = now;
+            }
+            (self.window.span, self.window_end) = (now.saturating_sub(self.window_start), now);
+        }
+        self.window.packets += packets;
+        self.window.bytes += bytes;
+    }
+
+    /// Adds the counts of another thread. Peaks cannot be added.
+    pub fn add(&mut self, other: &Tally) {
+        (self.outcomes.iter_mut().zip(other.outcomes)).for_each(|(own, other)| *own += other);
+        for (rule, count) in &other.rules {
+            *self.rules.entry(*rule).or_default() += count;
+        }
+        self.bytes += other.bytes;
+        self.sent += other.sent;
+        self.sent_bytes += other.sent_bytes;
+        self.pause_frames += other.pause_frames;
+        self.lost += other.lost;
+        self.after_loss += other.after_loss;
     }
 
     /// A few packets in a short span say nothing of a rate, so they count as the whole window's.

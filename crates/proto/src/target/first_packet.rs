@@ -1,6 +1,9 @@
 //! What a packet may decide before the engine sees it: the gaps in a plan, an adoption, a
 //! fresh start after the link dropped, or where to go on after our own loss.
 
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::{News, Origin, QpPlan, RegionPlan, Target};
 use crate::connect::spec::{QpSpec, RegionSpec};
 use crate::rules::delivery::DELIVERY_CHECKS;
@@ -30,11 +33,10 @@ impl Target {
         let qpn = packet.headers.bth.dest_qpn;
         match self.qps.get(&qpn) {
             Some(served) if served.open => {
-                let in_step = served.losses == self.losses && served.link_drops == self.link_drops;
                 let has_new_key = served.adopts_key
                     && keyed_target(&packet.headers)
                         .is_some_and(|it| Some(it.rkey) != served.last_key);
-                if in_step && served.mtu_settled && !has_new_key {
+                if self.is_settled(served) && !has_new_key {
                     return Ok(());
                 }
                 self.check_delivery(&served.plan, path, packet)?;
@@ -121,7 +123,7 @@ impl Target {
             && can_open(packet)
             && !self.introduced.contains(&path.source);
         let transport = served_transport(packet)
-            .filter(|_| may_adopt && self.adopted < MAX_ADOPTED)
+            .filter(|_| may_adopt && self.common.adopted.load(Relaxed) < MAX_ADOPTED)
             .ok_or(unknown)?;
         let spec = QpSpec {
             peer: Some(path.source),
@@ -141,7 +143,7 @@ impl Target {
         self.check_delivery(&plan, path, packet)?;
         self.plan_qp(plan.clone()).map_err(|_| unknown)?;
         self.news.push_back(News::AdoptedQp(plan));
-        if self.adopted == MAX_ADOPTED {
+        if self.common.adopted.load(Relaxed) == MAX_ADOPTED {
             self.news
                 .push_back(News::TooManyToAdopt { limit: MAX_ADOPTED });
         }
@@ -157,7 +159,12 @@ impl Target {
         };
         (served.adopts_key, served.last_key) = (!self.policy.adopts_one_key, Some(rkey));
         // It may be there from another queue pair or an earlier start, or have been invalidated.
-        if self.adopted_keys >= MAX_ADOPTED || self.regions.contains_key(&rkey) {
+        if self.regions.contains_key(&rkey) {
+            return;
+        }
+        let common = Arc::clone(&self.common);
+        let mut adopted = common.adopted_keys.lock();
+        if adopted.len() >= MAX_ADOPTED || adopted.contains(&rkey) {
             return;
         }
         let plan = RegionPlan {
@@ -167,10 +174,10 @@ impl Target {
             len_known: false,
         };
         if self.register(plan).is_ok() {
-            self.adopted_keys += 1;
+            adopted.insert(rkey);
             self.news.push_back(News::AdoptedKey { qpn, rkey });
             let limit = MAX_ADOPTED;
-            (self.news).extend((self.adopted_keys == limit).then_some(News::TooManyKeys { limit }));
+            (self.news).extend((adopted.len() == limit).then_some(News::TooManyKeys { limit }));
         }
     }
 

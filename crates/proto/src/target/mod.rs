@@ -6,21 +6,27 @@
 mod cursors;
 mod first_packet;
 mod regions;
+mod shard;
+mod striped;
 #[cfg(test)]
 mod tests;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::net::IpAddr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 pub use crate::endpoint::setup::{Identity, Origin, Policy, QpPlan, RegionPlan, Sending, Setup};
 pub use cursors::Cursors;
 pub use regions::ServedRegion;
 use rustc_hash::{FxHashMap, FxHashSet};
+use shard::Common;
+pub use shard::Shard;
 
 use crate::connect::cm;
 use crate::connect::spec::{Declared, QpSpec};
+use crate::endpoint::management::destination_qpn;
 use crate::endpoint::{Application, Endpoint, Judged};
 use crate::rules::{Access, Violation};
 use crate::transport::memory::{Allowance, Discard, Memory, Sparse};
@@ -91,13 +97,12 @@ pub struct Target {
     regions: BTreeMap<u32, ServedRegion>,
     /// Never adopted, or their mistakes would be hidden.
     introduced: FxHashSet<IpAddr>,
-    adopted: usize,
-    adopted_keys: usize,
+    shard: Shard,
+    common: Arc<Common>,
     allowance: Arc<Allowance>,
     /// A declared region up to this size is not sparse.
     largest_block: u64,
     cq: CqId,
-    inboxes_made: u32,
     losses: u64,
     link_drops: u64,
     news: VecDeque<News>,
@@ -121,11 +126,10 @@ impl Target {
             qps: FxHashMap::default(),
             regions: BTreeMap::new(),
             introduced: FxHashSet::default(),
-            adopted: 0,
-            adopted_keys: 0,
+            shard: Shard::ALL,
+            common: Arc::default(),
             allowance: Allowance::new(policy.max_memory),
             largest_block: 256 << 20,
-            inboxes_made: 0,
             losses: 0,
             link_drops: 0,
             news: VecDeque::new(),
@@ -152,6 +156,7 @@ impl Target {
     pub fn apply(&mut self, setup: &Setup) -> Result<(), VerbError> {
         match setup {
             Setup::Identity(identity) => self.endpoint.network.identity = identity.clone(),
+            Setup::Qp(plan) if !self.shard.owns(plan.spec.qpn) => {}
             Setup::Qp(plan) => self.plan_qp(plan.clone())?,
             Setup::Region(plan) => self.register(plan.clone())?,
             Setup::CloseQp(qpn) => self.close_qp(*qpn),
@@ -185,6 +190,7 @@ impl Target {
         self.qps.len()
     }
 
+    #[inline]
     pub fn plan(&self, qpn: Qpn) -> Option<&QpPlan> {
         self.qps.get(&qpn).map(|served| &served.plan)
     }
@@ -199,6 +205,14 @@ impl Target {
     /// Changes when a queue pair of this number is made anew.
     pub fn incarnation(&self, qpn: Qpn) -> Option<u32> {
         self.inbox(qpn).map(|(_, key)| key)
+    }
+
+    /// It is open, its path MTU is known, and nothing was lost since its last packet.
+    #[inline]
+    fn is_settled(&self, served: &Served) -> bool {
+        served.open
+            && served.mtu_settled
+            && (served.losses, served.link_drops) == (self.losses, self.link_drops)
     }
 
     fn plan_qp(&mut self, plan: QpPlan) -> Result<(), VerbError> {
@@ -216,22 +230,22 @@ impl Target {
             link_drops: self.link_drops,
             plan,
         };
-        self.adopted += usize::from(served.plan.origin == Origin::Adopted);
+        (self.common.adopted)
+            .fetch_add(usize::from(served.plan.origin == Origin::Adopted), Relaxed);
         self.qps.insert(qpn, served);
         Ok(())
     }
 
     fn make_inbox(&mut self, plan: &QpPlan) -> Result<(Arc<dyn Memory>, u32), VerbError> {
         // No peer is likely to pick a key from here, and none could use it.
-        const FIRST_KEY: u32 = 0xe5c7_0000;
+        const FIRST_KEY: u32 = 0xe5c7_0001;
         let memory: Arc<dyn Memory> = if plan.sending.is_some() {
             Arc::new(Sparse::new(&self.allowance))
         } else {
             Arc::new(Discard)
         };
         let key = loop {
-            self.inboxes_made = self.inboxes_made.wrapping_add(1);
-            let key = FIRST_KEY.wrapping_add(self.inboxes_made);
+            let key = FIRST_KEY.wrapping_add(self.common.inboxes_made.fetch_add(1, Relaxed));
             if !self.endpoint.engine.has_key(key) {
                 break key;
             }
@@ -317,7 +331,8 @@ impl Target {
         let Some(served) = self.qps.remove(&qpn) else {
             return;
         };
-        self.adopted -= usize::from(served.plan.origin == Origin::Adopted);
+        (self.common.adopted)
+            .fetch_sub(usize::from(served.plan.origin == Origin::Adopted), Relaxed);
         // Neither is there to remove if the queue pair was never opened.
         self.endpoint.engine.destroy_qp(qpn).ok();
         self.endpoint.engine.deregister(served.inbox.1).ok();
@@ -339,10 +354,12 @@ impl Target {
     }
 
     /// Those of the queue pairs that are planned with [`Sending`].
+    #[inline]
     pub fn poll_completion(&mut self) -> Option<Completion> {
         self.endpoint.engine.poll_cq(self.cq)
     }
 
+    #[inline]
     pub fn poll_news(&mut self) -> Option<News> {
         self.news.pop_front()
     }
@@ -355,6 +372,11 @@ impl Application for Target {
 
     #[inline]
     fn prepare(&mut self, _: Duration, path: &Path, bytes: &[u8]) -> Result<(), Violation> {
+        // Most packets leave nothing to decide, and need no parsing for that.
+        let served = destination_qpn(bytes).and_then(|qpn| self.qps.get(&qpn));
+        if served.is_some_and(|served| self.is_settled(served) && !served.adopts_key) {
+            return Ok(());
+        }
         match Packet::parse(bytes) {
             Ok(packet) if !matches!(path.icrc, Icrc::Bad { .. }) => self.prepare_qp(path, &packet),
             _ => Ok(()),
@@ -368,6 +390,9 @@ impl Application for Target {
         }
         // Verdicts and completions say all that the engine's events do.
         while self.endpoint.engine.poll_event().is_some() {}
+        if self.losses == 0 && self.link_drops == 0 {
+            return;
+        }
         let is_request = |bth: &Bth| judged.is_sound && !bth.opcode.operation().is_response();
         let request = Bth::parse(judged.bytes).filter(is_request);
         if let Some(served) = request.and_then(|bth| self.qps.get_mut(&bth.dest_qpn)) {

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
-use super::{News, Origin, RegionPlan, Target};
+use super::striped::Striped;
+use super::{News, Origin, RegionPlan, Shard, Target};
 use crate::rules::Access;
-use crate::transport::memory::{Dense, Memory, Sparse};
+use crate::transport::memory::{Allowance, Dense, Memory, Sparse};
 use crate::transport::{DomainId, Region, VerbError};
 
 /// A region with its memory.
@@ -12,23 +13,43 @@ use crate::transport::{DomainId, Region, VerbError};
 pub struct ServedRegion {
     pub plan: RegionPlan,
     pub memory: Arc<dyn Memory>,
-    /// The same memory, if it holds only what was written.
-    sparse: Option<Arc<Sparse>>,
+    written: Written,
+}
+
+/// What knows which parts of a region may hold something other than zeros.
+#[derive(Clone, Debug)]
+enum Written {
+    All,
+    Sparse(Arc<Sparse>),
+    Striped(Arc<Striped>),
 }
 
 impl Target {
     pub(super) fn register(&mut self, plan: RegionPlan) -> Result<(), VerbError> {
         let spec = &plan.spec;
         let is_one_block = plan.origin == Origin::Declared && spec.len <= self.largest_block;
-        let sparse = (!is_one_block).then(|| Arc::new(Sparse::new(&self.allowance)));
-        let memory: Arc<dyn Memory> = match &sparse {
-            Some(sparse) => sparse.clone(),
-            None => Arc::new(Dense::from(vec![0; spec.len as usize])),
+        let (memory, written): (Arc<dyn Memory>, _) = match (self.shard, is_one_block) {
+            (Shard::ALL, true) => (
+                Arc::new(Dense::from(vec![0; spec.len as usize])),
+                Written::All,
+            ),
+            (Shard::ALL, false) => {
+                let sparse = Arc::new(Sparse::new(&self.allowance));
+                (sparse.clone(), Written::Sparse(sparse))
+            }
+            (_, true) => (
+                Arc::new(Striped::new(spec.va, &Allowance::new(u64::MAX))),
+                Written::All,
+            ),
+            (_, false) => {
+                let striped = Arc::new(Striped::new(spec.va, &self.allowance));
+                (striped.clone(), Written::Striped(striped))
+            }
         };
         self.share_region(ServedRegion {
             plan,
             memory,
-            sparse,
+            written,
         })
     }
 
@@ -75,10 +96,11 @@ impl ServedRegion {
     /// The offset and length of each part that may hold something other than zeros.
     pub fn extents(&self) -> Vec<(u64, u64)> {
         let len = self.plan.spec.len;
-        let extents = self
-            .sparse
-            .as_ref()
-            .map_or(vec![(0, len)], |sparse| sparse.extents());
+        let extents = match &self.written {
+            Written::All => vec![(0, len)],
+            Written::Sparse(sparse) => sparse.extents(),
+            Written::Striped(striped) => striped.extents(),
+        };
         extents
             .into_iter()
             .map(|(offset, extent)| (offset, extent.min(len - offset)))

@@ -1,22 +1,25 @@
 //! The one table of keys that all the groups of a device use.
 
 use std::ops::Deref;
-use std::sync::{Arc, RwLock, RwLockReadGuard};
+use std::sync::Arc;
+
+use crossbeam_utils::sync::{ShardedLock, ShardedLockReadGuard};
 
 use super::keys::Keys;
 use crate::sync::unpoisoned;
 
-/// Every packet looks up a key, so a device of one group takes no lock for it.
+/// Every packet looks up a key, so a device of one group takes no lock for it, and the
+/// threads of several do not share a cache line for theirs.
 #[derive(Debug)]
 pub(super) enum KeyTable {
     Exclusive(Keys),
-    Shared(Arc<RwLock<Keys>>),
+    Shared(Arc<ShardedLock<Keys>>),
 }
 
 /// No key is withdrawn while this is held, so memory is touched only through it.
 pub(super) enum KeysGuard<'a> {
     Exclusive(&'a Keys),
-    Shared(RwLockReadGuard<'a, Keys>),
+    Shared(ShardedLockReadGuard<'a, Keys>),
 }
 
 impl Default for KeyTable {
@@ -29,7 +32,7 @@ impl KeyTable {
     /// The same table, for another group.
     pub fn share(&mut self) -> KeyTable {
         let shared = match std::mem::take(self) {
-            KeyTable::Exclusive(keys) => Arc::new(RwLock::new(keys)),
+            KeyTable::Exclusive(keys) => Arc::new(ShardedLock::new(keys)),
             KeyTable::Shared(shared) => shared,
         };
         *self = KeyTable::Shared(shared.clone());

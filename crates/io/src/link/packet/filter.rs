@@ -2,6 +2,8 @@
 //!
 //! The kernel has taken off the outer VLAN tag, if any. X holds the length of the tags that remain.
 
+pub mod steering;
+
 use crate::link::Filter;
 use crate::wire::{ROCE_PORT, ROCE_V1_ETHERTYPE, Vlan};
 use libc::{BPF_ABS, BPF_ADD, BPF_ALU, BPF_AND, BPF_B, BPF_H, BPF_IMM, BPF_IND, BPF_JEQ};

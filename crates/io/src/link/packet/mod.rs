@@ -18,6 +18,7 @@ use port::PortHolder;
 use ring::{Ring, Slot};
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType, sockopt};
+use softroce_proto::target::Shard;
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -59,6 +60,8 @@ pub struct PacketOptions {
     pub offload: Offload,
     /// Other links that say so may hold the UDP port too.
     pub shares_port: bool,
+    /// The QPNs whose frames it takes, where several links divide them.
+    pub shard: Shard,
 }
 
 impl Default for PacketOptions {
@@ -71,7 +74,15 @@ impl Default for PacketOptions {
             own_mac: None,
             offload: Offload::Off,
             shares_port: false,
+            shard: Shard::ALL,
         }
+    }
+}
+
+impl PacketOptions {
+    fn program(&self, filter: Filter) -> Vec<libc::sock_filter> {
+        let program = filter::program(filter, self.udp_port);
+        filter::steering::restricted(program, self.shard, self.udp_port)
     }
 }
 
@@ -214,7 +225,7 @@ impl PacketLink {
 }
 
 fn configure(socket: BorrowedFd<'_>, options: &PacketOptions) -> io::Result<()> {
-    sys::attach_filter(socket, &filter::program(options.filter, options.udp_port))?;
+    sys::attach_filter(socket, &options.program(options.filter))?;
     sys::set_packet_option(socket, libc::PACKET_VNET_HDR, 1)?;
     // A frame too long for its slot is also queued whole on the socket.
     sys::set_packet_option(socket, libc::PACKET_COPY_THRESH, 1)?;
@@ -294,8 +305,7 @@ impl Link for PacketLink {
     }
 
     fn set_filter(&mut self, filter: Filter) -> io::Result<()> {
-        let program = filter::program(filter, self.options.udp_port);
-        sys::attach_filter(&self.socket, &program)
+        sys::attach_filter(&self.socket, &self.options.program(filter))
     }
 
     fn join(&mut self, group: IpAddr) -> Result<(), Problem> {
