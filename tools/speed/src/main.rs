@@ -1,5 +1,6 @@
 //! Each benchmark runs softroce and its yardstick in turn, several times, and gives their ratio.
 
+mod backlog;
 mod bare;
 mod check;
 mod devices;
@@ -37,6 +38,8 @@ enum Benchmark {
     Engine,
     /// softroce-responder beside bare frames, under overload, and under loss
     Responder,
+    /// Its cost for each frame of a ring that is full already, on one thread and on two
+    Backlog,
     /// softroce check beside tshark
     Check,
     /// Stock perftest between two guests of the lab, beside rxe. It needs root
@@ -86,6 +89,7 @@ fn main() -> Result<()> {
             Benchmark::Latency => devices::latency(&network, &mut table)?,
             Benchmark::Engine => engine::measure(&mut table)?,
             Benchmark::Responder => responder::measure(&network, &mut table)?,
+            Benchmark::Backlog => backlog::measure(&network, &mut table)?,
             Benchmark::Check => check::measure(&mut table)?,
             Benchmark::Guests => guests::measure(arguments.lab.as_deref(), &mut table)?,
         }

@@ -8,6 +8,7 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use rustix::process::{Pid, Signal, kill_process};
 use softroce_io::link::{Batch, Link};
 use softroce_proto::wire::{Envelope, Frame, Headers, Opcode, Psn, Qpn, ROCE_PORT, Reth, Start};
 
@@ -22,8 +23,8 @@ const SPAN: Duration = Duration::from_secs(2);
 const WINDOW: u32 = 8192;
 
 /// Makes WRITE Onlys at the cost of a copy, so that the sender is no slower than it must be.
-struct Frames {
-    payload: Vec<u8>,
+pub struct Frames {
+    pub payload: Vec<u8>,
     first: Vec<u8>,
     psn_offset: usize,
     /// The CRC is linear: each value of a byte of the PSN flips the same bits of every ICRC.
@@ -33,17 +34,22 @@ struct Frames {
 impl Frames {
     fn new(len: usize) -> Frames {
         // Over IPv6, where frames need no rising ID to be joined.
-        let [from, to] = [1, 2].map(|end| IpAddr::from([0xfd18, 0, 0, 0, 0, 0, 0, end]));
+        let ends = [1, 2].map(|end| IpAddr::from([0xfd18, 0, 0, 0, 0, 0, 0, end]));
+        Frames::to(ends, 0x11, 0, len)
+    }
+
+    /// They write at this offset of the region.
+    pub fn to([from, to]: [IpAddr; 2], qpn: u32, offset: usize, len: usize) -> Frames {
         let envelope = Envelope {
             destination_mac: FAR_MAC,
             ..Envelope::between(from, to)
         };
         let payload = Vec::from_iter((0..len).map(|_| fastrand::u8(..)));
         let frame = |psn| {
-            let mut headers = Headers::new(Opcode::WRITE_ONLY, Qpn::new(0x11), Psn::new(psn));
+            let mut headers = Headers::new(Opcode::WRITE_ONLY, Qpn::new(qpn), Psn::new(psn));
             (headers.reth, headers.bth.ack_req) = (
                 Some(Reth {
-                    va: 0x10000,
+                    va: 0x10000 + offset as u64,
                     rkey: 0x1234,
                     len: len as u32,
                 }),
@@ -67,7 +73,7 @@ impl Frames {
         }
     }
 
-    fn push(&self, psn: u32, batch: &mut Batch) {
+    pub fn push(&self, psn: u32, batch: &mut Batch) {
         let [_, psn @ ..] = psn.to_be_bytes();
         let flips = (self.flips.iter().zip(psn))
             .fold(0, |all, (flips, byte)| all ^ flips[usize::from(byte)]);
@@ -127,11 +133,11 @@ fn stream(frames: &Frames, pace: Pace) -> Result<[f64; 2]> {
 }
 
 /// Runs `work` while a responder does, and then lets that finish its files.
-fn beside<T>(
+pub fn beside<T>(
     network: &Network,
     directory: &Path,
     options: &str,
-    work: impl FnOnce() -> Result<T>,
+    work: impl FnOnce(Pid) -> Result<T>,
 ) -> Result<T> {
     let mut command = network.far(&format!(
         "{} --iface far {options}",
@@ -150,11 +156,9 @@ fn beside<T>(
         banner.any(|line| line.is_ok_and(|line| line.starts_with("ready"))),
         "the responder did not start"
     );
-    let outcome = work()?;
-    rustix::process::kill_process(
-        rustix::process::Pid::from_child(&responder.0),
-        rustix::process::Signal::TERM,
-    )?;
+    let process = Pid::from_child(&responder.0);
+    let outcome = work(process)?;
+    kill_process(process, Signal::TERM)?;
     ensure!(responder.0.wait()?.success(), "the responder failed");
     Ok(outcome)
 }
@@ -164,7 +168,9 @@ fn take(network: &Network, frames: &Frames, pace: Pace, options: &str) -> Result
     let numbers = format!(
         "--qp qpn=0x11,peer-qpn=0x22,psn=0,mtu=4096 --mr va=0x10000,len={len},rkey=0x1234,dump=region {options}"
     );
-    let rates = beside(network, directory.path(), &numbers, || stream(frames, pace))?;
+    let rates = beside(network, directory.path(), &numbers, |_| {
+        stream(frames, pace)
+    })?;
     ensure!(
         fs::read(directory.path().join("region"))? == frames.payload,
         "the region holds other data"
@@ -178,7 +184,7 @@ fn goodput(network: &Network, options: &str) -> Result<f64> {
         "{} bench write_bw {FAR} --iface near -m 4096 -n 10000 --check --json",
         program("softroce")?.display()
     );
-    let report = beside(network, Path::new("."), options, || {
+    let report = beside(network, Path::new("."), options, |_| {
         output(&mut command(&line))
     })?;
     let report: serde_json::Value = serde_json::from_str(&report)?;

@@ -1,0 +1,189 @@
+//! The responder's cost for each received frame. Its ring is filled while it is stopped, so the
+//! sender is not what is measured.
+
+use std::fs;
+use std::hint::black_box;
+use std::thread::sleep;
+use std::time::{Duration, Instant, SystemTime};
+
+use anyhow::{Context, Result, ensure};
+use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+use softroce_io::link::{Batch, Link, PacketLink, PacketOptions};
+use softroce_proto::wire::{Frame, Psn, Qpn, ROCE_PORT, Start};
+
+use crate::bare;
+use crate::network::{FAR, NEAR, Network};
+use crate::responder::{Frames, beside};
+use crate::table::{Table, Target};
+
+/// They fit the default ring.
+const BACKLOG: u32 = 28_672;
+/// So many frames of one QP come in a row.
+const BURST: u32 = 16;
+/// One more comes first, and is not measured.
+const FILLS: u32 = 4;
+const FIRST_QPN: u32 = 0x10;
+/// Between the addresses to which the QPs write.
+const STRIDE: usize = 1 << 20;
+const PAUSE: Duration = Duration::from_millis(10);
+
+/// A sender with one or more QPs, and the PSN that each has reached.
+struct Sender {
+    link: PacketLink,
+    qps: Vec<Frames>,
+    next: u32,
+}
+
+impl Sender {
+    fn new(len: usize, qps: u32) -> Result<Sender> {
+        let frames = |qp| Frames::to([NEAR, FAR], FIRST_QPN + qp, qp as usize * STRIDE, len);
+        Ok(Sender {
+            link: bare::open("near", false)?,
+            qps: (0..qps).map(frames).collect(),
+            next: 0,
+        })
+    }
+
+    fn fill(&mut self) -> Result<()> {
+        let mut batch = Batch::new();
+        for _ in 0..BACKLOG / BURST / self.qps.len() as u32 {
+            for frames in &self.qps {
+                (self.next..self.next + BURST).for_each(|psn| frames.push(psn, &mut batch));
+            }
+            self.next += BURST;
+            while !batch.is_empty() {
+                let sent = bare::send(&mut self.link, &batch)?;
+                batch.consume(sent);
+            }
+        }
+        Ok(())
+    }
+
+    /// When the last frame was acknowledged, by the kernel's time stamp. It sleeps meanwhile.
+    fn await_acks(&mut self) -> Result<SystemTime> {
+        let (start, last, mut times) = (Instant::now(), Psn::new(self.next - 1), Vec::new());
+        while times.len() < self.qps.len() {
+            ensure!(
+                start.elapsed() < Duration::from_secs(10),
+                "an ACK is missing"
+            );
+            sleep(PAUSE);
+            self.link.receive(usize::MAX, &mut |received| {
+                let frame = Frame::parse(received.frame, Start::Ethernet, ROCE_PORT);
+                let answer = frame.roce().and_then(|roce| roce.packet().ok());
+                let is_last = answer.is_some_and(|it| {
+                    it.psn() == last && it.headers.aeth.is_some_and(|aeth| aeth.syndrome.is_ack())
+                });
+                times.extend(is_last.then_some(received.time));
+            })?;
+        }
+        times.into_iter().max().context("there is no QP")
+    }
+}
+
+/// Of all threads of a process.
+fn cpu_time(process: Pid) -> Result<Duration> {
+    let of_thread = |thread: std::io::Result<fs::DirEntry>| {
+        let figures = fs::read_to_string(thread?.path().join("schedstat"))?;
+        let nanoseconds = figures.split(' ').next().unwrap_or_default().parse()?;
+        Ok(Duration::from_nanos(nanoseconds))
+    };
+    fs::read_dir(format!("/proc/{process}/task"))?
+        .map(of_thread)
+        .sum()
+}
+
+/// Its CPU time once its reports are written.
+fn await_rest(process: Pid) -> Result<Duration> {
+    let mut used = cpu_time(process)?;
+    loop {
+        sleep(PAUSE);
+        let before = std::mem::replace(&mut used, cpu_time(process)?);
+        if used - before < PAUSE / 10 {
+            return Ok(used);
+        }
+    }
+}
+
+fn per_frame(span: Duration) -> f64 {
+    span.as_secs_f64() * 1e9 / f64::from(FILLS * BACKLOG)
+}
+
+/// For each frame, in nanoseconds: the time until the last ACK, and the CPU time of all threads.
+fn drain(network: &Network, len: usize, qps: u32, threads: u32) -> Result<[f64; 2]> {
+    let (directory, mut sender) = (tempfile::tempdir()?, Sender::new(len, qps)?);
+    let region = qps as usize * STRIDE;
+    let mut options =
+        format!("--threads {threads} --mr va=0x10000,len={region},rkey=0x1234,dump=region");
+    for qpn in (FIRST_QPN..FIRST_QPN + qps).map(Qpn::new) {
+        options += &format!(" --qp qpn={qpn},peer-qpn={qpn},psn=0,mtu=4096");
+    }
+    let spans = beside(network, directory.path(), &options, |process| {
+        let mut once = || -> Result<[Duration; 2]> {
+            kill_process(process, Signal::STOP)?;
+            waitpid(Some(process), WaitOptions::UNTRACED)?;
+            sender.fill()?;
+            let (used, start) = (cpu_time(process)?, SystemTime::now());
+            kill_process(process, Signal::CONT)?;
+            let span = sender.await_acks()?.duration_since(start)?;
+            Ok([span, await_rest(process)? - used])
+        };
+        once()?;
+        (0..FILLS).map(|_| once()).collect::<Result<Vec<_>>>()
+    })?;
+    let region = fs::read(directory.path().join("region"))?;
+    let is_stored = |(part, frames): (&[u8], &Frames)| part.starts_with(&frames.payload);
+    ensure!(
+        region.chunks(STRIDE).zip(&sender.qps).all(is_stored),
+        "the region holds other data"
+    );
+    Ok([0, 1].map(|figure| per_frame(spans.iter().map(|it| it[figure]).sum())))
+}
+
+/// The same ring, with only a CRC and a copy for each frame.
+fn drain_bare(network: &Network, len: usize) -> Result<f64> {
+    let mut far = network.at_far(|| Ok(PacketLink::open("far", PacketOptions::default())?))?;
+    let (mut sender, mut region) = (Sender::new(len, 1)?, vec![0; len]);
+    let mut once = || -> Result<Duration> {
+        sender.fill()?;
+        let start = Instant::now();
+        let count = far.receive(usize::MAX, &mut |received| {
+            black_box(crc32fast::hash(received.frame));
+            if let Some(start) = received.frame.len().checked_sub(len) {
+                black_box(&mut region).copy_from_slice(&received.frame[start..]);
+            }
+        })?;
+        ensure!(count >= BACKLOG as usize, "the ring has lost frames");
+        Ok(start.elapsed())
+    };
+    once()?;
+    Ok(per_frame((0..FILLS).map(|_| once()).sum::<Result<_>>()?))
+}
+
+pub fn measure(network: &Network, table: &mut Table) -> Result<()> {
+    for len in [64, 1024, 4096] {
+        let [ours, cpu, bare] = table.repeat(|| {
+            let [ours, cpu] = drain(network, len, 1, 1)?;
+            Ok([ours, cpu, drain_bare(network, len)?])
+        })?;
+        let (work, beside) = (
+            format!("The responder from a full ring, {len}-byte WRITEs"),
+            ("CRC and copy", &bare[..]),
+        );
+        table.add(&work, "ns a frame", &ours, beside, Target::None);
+        table.add(
+            "Its CPU time, with the reporting thread",
+            "ns a frame",
+            &cpu,
+            beside,
+            Target::None,
+        );
+    }
+    for (len, target) in [(1024, Target::None), (4096, Target::AtLeast(1.7))] {
+        let rate = |threads| drain(network, len, 4, threads).map(|[span, _]| 1e3 / span);
+        let [two, one] = table.repeat(|| Ok([rate(2)?, rate(1)?]))?;
+        let work = format!("Two threads, each with its own QPs, {len}-byte WRITEs");
+        table.add(&work, "Mpps", &two, ("one thread", &one), target);
+    }
+    Ok(())
+}
