@@ -121,6 +121,7 @@ impl From<Vlan> for Vlans {
 pub struct Gid(pub [u8; 16]);
 
 impl Gid {
+    #[inline]
     pub fn ip(self) -> IpAddr {
         Ipv6Addr::from(self.0).to_canonical()
     }

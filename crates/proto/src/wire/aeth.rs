@@ -116,9 +116,13 @@ impl Credits {
     pub const NOT_GIVEN: Credits = Credits(CODE_BITS);
 
     /// Rounds down to a value that has a code.
+    #[inline]
     pub fn of(receives: u64) -> Credits {
-        let fits = |code: &u8| u64::from(half_octaves(*code)) <= receives;
-        Credits((0..CODE_BITS).rfind(fits).unwrap_or(0))
+        let code = match receives.checked_ilog2() {
+            None | Some(0) => receives,
+            Some(octave) => u64::from(2 * octave) + (receives >> (octave - 1) & 1),
+        };
+        Credits(code.min(u64::from(CODE_BITS) - 1) as u8)
     }
 
     pub fn count(self) -> Option<u32> {

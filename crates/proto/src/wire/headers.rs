@@ -40,6 +40,7 @@ impl Bth {
     }
 
     /// Reads the first twelve bytes. Reserved bits are ignored: real NICs set them.
+    #[inline]
     pub fn parse(bytes: &[u8]) -> Option<Bth> {
         let &[
             opcode,
@@ -70,6 +71,7 @@ impl Bth {
         })
     }
 
+    #[inline]
     pub fn to_bytes(self) -> [u8; Self::LEN] {
         let top_bits = |first: bool, second: bool| u8::from(first) << 7 | u8::from(second) << 6;
         let flags =

@@ -6,7 +6,7 @@ use crc32fast::Hasher;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Ip, Udp};
+use super::{Bth, Ip, Udp};
 
 pub const LEN: usize = 4;
 /// Takes the place of InfiniBand's local route header.
@@ -118,8 +118,10 @@ pub fn input(covered: &[u8], layout: Layout) -> Vec<u8> {
 
 /// The ICRC of `covered`, which runs from the IP header to the end of the pad.
 pub fn compute(covered: &[u8], layout: Layout) -> u32 {
-    // The shortest piece for which crc32fast uses carry-less multiplication.
+    // At most so much is copied to be masked.
     const HEAD: usize = 128;
+    // crc32fast is fastest on a multiple of this, which a full payload is.
+    const BLOCK: usize = 256;
     /// The state after the prefix, and the masks of plain IPv6 and IPv4 packets.
     static USUAL: LazyLock<(Hasher, [[u8; HEAD]; 2])> = LazyLock::new(|| {
         let mut after_prefix = Hasher::new();
@@ -135,11 +137,19 @@ pub fn compute(covered: &[u8], layout: Layout) -> u32 {
         return crc32fast::hash(&input(covered, layout));
     }
     let (mut crc, mut head) = (USUAL.0.clone(), USUAL.1[usize::from(layout.ipv4)]);
-    let (start, rest) = covered.split_at(covered.len().min(HEAD));
-    head.iter_mut()
-        .zip(start)
-        .for_each(|(mask, byte)| *mask |= byte);
-    crc.update(&head[..start.len()]);
-    crc.update(rest);
+    let mut mask =
+        |start: &[u8]| (head.iter_mut().zip(start)).for_each(|(bits, byte)| *bits |= byte);
+    let Some(start) = covered.first_chunk::<HEAD>() else {
+        mask(covered);
+        crc.update(&head[..covered.len()]);
+        return crc.finalize();
+    };
+    mask(start);
+    let len = match covered.len() % BLOCK {
+        len if (layout.bth_offset + Bth::LEN..=HEAD).contains(&len) => len,
+        _ => HEAD,
+    };
+    crc.update(&head[..len]);
+    crc.update(&covered[len..]);
     crc.finalize()
 }

@@ -214,33 +214,40 @@ opcodes! {
 impl Opcode {
     const OPERATION_BITS: u8 = 0x1f;
 
+    #[inline]
     fn row(self) -> &'static Row {
         &TABLE[usize::from(self.0)]
     }
 
+    #[inline]
     pub fn operation(self) -> Operation {
         self.row().operation
     }
 
+    #[inline]
     pub fn position(self) -> Position {
         self.row().position
     }
 
     /// The headers that follow the BTH, in order.
+    #[inline]
     pub fn extensions(self) -> &'static [Extension] {
         self.row().extensions
     }
 
+    #[inline]
     pub fn has(self, extension: Extension) -> bool {
         self.row().extension_set >> extension as u16 & 1 != 0
     }
 
     /// The BTH and its extensions, in bytes.
+    #[inline]
     pub fn headers_len(self) -> usize {
         self.row().headers_len.into()
     }
 
     /// `None` for a CNP and for transports that are not supported.
+    #[inline]
     pub fn transport(self) -> Option<Transport> {
         [Transport::Rc, Transport::Uc, Transport::Ud, Transport::Xrc]
             .into_iter()
@@ -269,6 +276,7 @@ impl Opcode {
     }
 
     /// Whether the responder takes a posted receive at this packet.
+    #[inline]
     pub fn takes_receive(self) -> bool {
         match self.operation() {
             Operation::Send => self.position().starts(),

@@ -75,6 +75,7 @@ impl Headers {
 
     /// Writes the headers and the pad into `out`, which is [`Self::packet_len`] long, and
     /// returns the place of the payload.
+    #[inline]
     pub fn write<'a>(&self, payload_len: usize, out: &'a mut [u8]) -> &'a mut [u8] {
         let mut rest = out;
         let pad = (payload_len.next_multiple_of(4) - payload_len) as u8;

@@ -227,3 +227,32 @@ fn the_path_mtu_is_the_largest_that_fits_the_link() {
     assert_eq!(Mtu::fitting_link(4192), Some(Mtu::Mtu4096));
     assert_eq!(Mtu::fitting_link(300), None);
 }
+
+#[test]
+fn credits_are_the_most_that_a_code_can_say() {
+    let counts = Vec::from_iter((0..31).filter_map(|code| match Syndrome::from_byte(code) {
+        Syndrome::Ack(credits) => credits.count().map(u64::from),
+        _ => None,
+    }));
+    for receives in (0..70_000).chain([u64::MAX]) {
+        let most = counts.iter().rfind(|count| **count <= receives);
+        assert_eq!(Credits::of(receives).count().map(u64::from), most.copied());
+    }
+}
+
+#[test]
+fn the_icrc_is_that_of_the_masked_bytes_at_every_length() {
+    let mut random = fastrand::Rng::with_seed(1);
+    let bytes = Vec::from_iter((0..700).map(|_| random.u8(..)));
+    for (ipv4, bth_offset) in [(true, 28), (false, 48)] {
+        let layout = icrc::Layout {
+            ipv4,
+            udp: true,
+            bth_offset,
+        };
+        for covered in (0..bytes.len()).map(|len| &bytes[..len]) {
+            let expected = crc32fast::hash(&icrc::input(covered, layout));
+            assert_eq!(icrc::compute(covered, layout), expected);
+        }
+    }
+}
