@@ -34,6 +34,7 @@ impl Batch {
     }
 
     /// Adds a frame of `len` bytes of earlier frames, all of which must be overwritten.
+    #[inline]
     pub fn push_blank(&mut self, len: usize) -> &mut [u8] {
         let range = self.end()..self.end() + len;
         if self.bytes.len() < range.end {
@@ -57,6 +58,7 @@ impl Batch {
         self.push_with(|bytes| bytes.extend_from_slice(frame));
     }
 
+    #[inline]
     pub fn last_mut(&mut self) -> Option<&mut [u8]> {
         self.frames
             .back()

@@ -8,9 +8,10 @@ use super::Batch;
 use crate::rules::Violation;
 use crate::rules::framing::{self, Arrival};
 use crate::transport::{Outbox, Path, Route};
-use crate::wire::{Envelope, Ethernet, Frame, Mac, Malformed, Roce, Vlans};
+use crate::wire::{Envelope, Ethernet, Frame, Mac, Malformed, Roce, Template, Vlans, icrc};
 
 /// What the engine needs of a frame that passes the checks below the BTH.
+#[inline]
 pub fn unwrap<'a>(
     frame: &Frame<'a>,
     roce: &Roce<'a>,
@@ -92,8 +93,10 @@ pub struct Framer {
     hops: FxHashMap<IpAddr, Hop>,
     ip_id: u16,
     as_udp_socket: bool,
-    /// The envelope of the newest frame, until that is committed.
-    unsealed: Option<Envelope>,
+    /// For the newest frame. The next most likely goes the same way.
+    template: Option<(Route, Marking, Template)>,
+    /// The newest frame is not committed yet.
+    is_unsealed: bool,
 }
 
 impl Framer {
@@ -108,7 +111,8 @@ impl Framer {
             hops: FxHashMap::default(),
             ip_id: 0,
             as_udp_socket: false,
-            unsealed: None,
+            template: None,
+            is_unsealed: false,
         }
     }
 
@@ -120,7 +124,9 @@ impl Framer {
 
     /// A frame to an address without a hop gets made-up MACs, which suits a link in memory.
     pub fn set_hop(&mut self, to: IpAddr, hop: Hop) {
-        self.hops.insert(to, hop);
+        if self.hops.insert(to, hop) != Some(hop) {
+            self.template = None;
+        }
     }
 
     pub fn hop(&self, to: IpAddr) -> Option<Hop> {
@@ -128,6 +134,7 @@ impl Framer {
     }
 
     pub fn retain_hops(&mut self, mut is_needed: impl FnMut(IpAddr) -> bool) {
+        self.template = None;
         self.hops.retain(|to, _| is_needed(*to));
     }
 
@@ -135,23 +142,18 @@ impl Framer {
         self.hops.len()
     }
 
-    fn envelope(&mut self, route: &Route) -> Envelope {
-        // As on a ConnectX: one counter for all queue pairs, and never zero.
-        self.ip_id = self.ip_id.checked_add(1).unwrap_or(1);
+    #[cold]
+    fn template_for(&self, route: &Route) -> Template {
         let mut envelope = Envelope {
-            ip_id: self.ip_id,
             destination_port: self.udp_port,
             ..route.envelope()
         };
-        if self.as_udp_socket {
-            (envelope.ip_id, envelope.source_port) = (0, self.udp_port);
-        }
         if let Some(hop) = self.hop(route.destination) {
             (envelope.source_mac, envelope.destination_mac) = (hop.own_mac, hop.next_mac);
             envelope.vlans = hop.vlans;
         }
         self.marking.apply(route, &mut envelope);
-        envelope
+        envelope.template()
     }
 }
 
@@ -161,19 +163,41 @@ impl Outbox for Framer {
     }
 
     fn reserve(&mut self, route: &Route, len: usize) -> &mut [u8] {
-        let envelope = self.envelope(route);
-        self.unsealed = Some(envelope);
-        &mut self.frames.push_blank(envelope.frame_len(len))[envelope.bth_offset()..][..len]
+        // As on a ConnectX: one counter for all queue pairs, and never zero.
+        self.ip_id = self.ip_id.checked_add(1).unwrap_or(1);
+        let (ip_id, source_port) = match self.as_udp_socket {
+            true => (0, self.udp_port),
+            false => (self.ip_id, route.source_port),
+        };
+        let template = match &self.template {
+            Some((last, marking, template))
+                if last.has_way_of(route) && *marking == self.marking =>
+            {
+                template
+            }
+            _ => {
+                &self
+                    .template
+                    .insert((*route, self.marking, self.template_for(route)))
+                    .2
+            }
+        };
+        let frame = (self.frames).push_blank(template.bth_offset() + len + icrc::LEN);
+        template.write_headers(frame, ip_id, source_port);
+        self.is_unsealed = true;
+        &mut frame[template.bth_offset()..][..len]
     }
 
     fn commit(&mut self) {
-        if let Some((envelope, frame)) = self.unsealed.take().zip(self.frames.last_mut()) {
-            envelope.seal(frame);
+        if std::mem::take(&mut self.is_unsealed)
+            && let (Some((.., template)), Some(frame)) = (&self.template, self.frames.last_mut())
+        {
+            template.write_icrc(frame);
         }
     }
 
     fn cancel(&mut self) {
-        if self.unsealed.take().is_some() {
+        if std::mem::take(&mut self.is_unsealed) {
             self.frames.pop();
         }
     }

@@ -65,6 +65,7 @@ impl Management {
 
     /// Takes any packet. A message that reached the manager counts as executed, and comes with
     /// the manager's refusal if it moved nothing forward.
+    #[inline]
     pub fn handle_packet(
         &mut self,
         engine: &mut Engine,
@@ -133,7 +134,7 @@ impl Management {
         }
         let source_port = wire::source_port(0, Qpn::MANAGEMENT, Qpn::MANAGEMENT);
         let (route, (_, peer_id)) = (
-            Route::new(&address, source_port),
+            Route::new(&address, Qpn::MANAGEMENT, source_port),
             transmit.mad.message.ids(),
         );
         let arrival = self.arrivals.get(&(address.peer, peer_id));

@@ -3,13 +3,18 @@
 use std::time::Duration;
 
 use super::Route;
-use crate::wire::Qpn;
+
+#[derive(Debug, Default)]
+pub(super) struct Congestion {
+    pub notifier: Notifier,
+    pub pacer: Pacer,
+}
 
 /// Decides when a CNP is due.
 #[derive(Debug, Default)]
 pub(super) struct Notifier {
     quiet_until: Duration,
-    pub due: Option<(Route, Qpn)>,
+    pub due: Option<Route>,
 }
 
 impl Notifier {
@@ -17,18 +22,15 @@ impl Notifier {
     /// DSCP 48 and ECT(0), as a ConnectX sends them.
     const TRAFFIC_CLASS: u8 = 0xc2;
 
-    pub fn saw_mark(&mut self, now: Duration, back: Route, sender: Qpn) {
+    pub fn saw_mark(&mut self, now: Duration, back: Route) {
         if now >= self.quiet_until {
             self.quiet_until = now + Self::INTERVAL;
-            self.due = Some((
-                Route {
-                    traffic_class: Self::TRAFFIC_CLASS,
-                    source_port: 0,
-                    is_cnp: true,
-                    ..back
-                },
-                sender,
-            ));
+            self.due = Some(Route {
+                traffic_class: Self::TRAFFIC_CLASS,
+                source_port: 0,
+                is_cnp: true,
+                ..back
+            });
         }
     }
 }

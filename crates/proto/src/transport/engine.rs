@@ -11,7 +11,7 @@ use super::group::Group;
 use super::qp::{Qp, Sent};
 use super::schedule::Schedule;
 use super::{Counters, Event, Outbox, Outcome, Path, Settings, Verdict};
-use crate::rules::{Violation, framing};
+use crate::rules::{Check, Violation, framing};
 use crate::wire::{Nak, Packet, Qpn, Syndrome};
 
 /// A group of queue pairs, which one thread drives. Most devices have one; [`Engine::new_group`]
@@ -56,15 +56,18 @@ impl Engine {
         &mut self.group.settings
     }
 
+    /// Gives the queue pairs that send to `peer` this [`Settings::window`], until `end`.
+    pub fn widen_window(&mut self, peer: IpAddr, window: u32, end: Duration) {
+        self.group.in_flight.widen(peer, (window, end));
+    }
+
     pub fn counters(&self) -> &Counters {
         &self.group.counters
     }
 
     /// Takes one packet, from its BTH to its pad.
     pub fn handle_packet(&mut self, now: Duration, path: &Path, bytes: &[u8]) -> Verdict {
-        let verdict = self
-            .deliver(now, path, bytes)
-            .unwrap_or_else(Verdict::dropped);
+        let verdict = self.deliver(now, path, bytes);
         if let Some(violation) = &verdict.violation {
             self.group.counters.count_violation(violation);
         }
@@ -72,16 +75,26 @@ impl Engine {
     }
 
     /// The ICRC is judged first, since no field of a corrupt packet means anything.
-    fn deliver(&mut self, now: Duration, path: &Path, bytes: &[u8]) -> Result<Verdict, Violation> {
-        framing::icrc_right(path.icrc).into_result()?;
-        let packet = Packet::parse(bytes)?;
-        let qpn = packet.headers.bth.dest_qpn;
-        if let Some(number) = packet.headers.srq_number {
-            return self.deliver_xrc(now, path, (bytes, qpn, number));
+    #[inline(always)]
+    fn deliver(&mut self, now: Duration, path: &Path, bytes: &[u8]) -> Verdict {
+        if let Check::Fail(violation) = framing::icrc_right(path.icrc) {
+            return Verdict::dropped(violation);
         }
-        if qpn != Qpn::MULTICAST {
-            return self.deliver_to(qpn, now, path, &packet);
+        let packet = match Packet::parse_prefix(bytes, bytes.len()) {
+            Ok(packet) => packet,
+            Err(malformed) => return Verdict::dropped(malformed.into()),
+        };
+        match (packet.headers.bth.dest_qpn, packet.headers.srq_number) {
+            (qpn, Some(number)) => {
+                (self.deliver_xrc(now, path, (bytes, qpn, number))).unwrap_or_else(Verdict::dropped)
+            }
+            (Qpn::MULTICAST, None) => self.deliver_to_group(now, path, &packet),
+            (qpn, None) => self.deliver_to(qpn, now, path, &packet),
         }
+    }
+
+    #[inline(never)]
+    fn deliver_to_group(&mut self, now: Duration, path: &Path, packet: &Packet<'_>) -> Verdict {
         let mut verdict = Verdict::dropped(Violation::NotInGroup {
             group: path.destination,
         });
@@ -89,30 +102,29 @@ impl Engine {
             |engine: &Engine, index| engine.multicast.get(&path.destination)?.get(index).copied();
         let mut index = 0;
         while let Some(qpn) = member(self, index) {
-            let own = self.deliver_to(qpn, now, path, &packet)?;
+            let own = self.deliver_to(qpn, now, path, packet);
             if verdict.outcome != Outcome::Executed {
                 verdict = own;
             }
             index += 1;
         }
-        Ok(verdict)
+        verdict
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn deliver_to(
         &mut self,
         qpn: Qpn,
         now: Duration,
         path: &Path,
         packet: &Packet<'_>,
-    ) -> Result<Verdict, Violation> {
-        let qp = self
-            .qps
-            .get_mut(&qpn)
-            .ok_or(Violation::QpnUnknown { qpn })?;
+    ) -> Verdict {
+        let Some(qp) = self.qps.get_mut(&qpn) else {
+            return Verdict::dropped(Violation::QpnUnknown { qpn });
+        };
         let verdict = qp.handle_packet(now, path, packet, &mut self.group);
         reschedule(&mut self.schedule, qp, now);
-        Ok(verdict)
+        verdict
     }
 
     /// A fault on demand: the request that is expected draws this NAK, and is not executed.
@@ -223,6 +235,7 @@ impl Engine {
     }
 }
 
+#[inline]
 fn reschedule(schedule: &mut Schedule, qp: &mut Qp, now: Duration) {
     if qp.may_send() {
         schedule.mark_ready(qp.core.qpn, &mut qp.entry);
@@ -230,6 +243,7 @@ fn reschedule(schedule: &mut Schedule, qp: &mut Qp, now: Duration) {
     schedule_wake(schedule, qp, now);
 }
 
+#[inline]
 fn schedule_wake(schedule: &mut Schedule, qp: &mut Qp, now: Duration) {
     if let Some(time) = qp.next_wake(now) {
         schedule.wake_by(time, qp.core.qpn, &mut qp.entry);

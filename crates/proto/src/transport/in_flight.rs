@@ -50,7 +50,11 @@ struct Share {
     packets: u32,
     waiting: VecDeque<Qpn>,
     progress: Progress,
+    wide: WideWindow,
 }
+
+/// A window in place of the usual one, and when it ends.
+type WideWindow = (u32, Duration);
 
 #[derive(Debug, Default)]
 pub(super) struct InFlight {
@@ -70,7 +74,8 @@ impl InFlight {
     pub fn join(&mut self, reservation: &mut Reservation, account: Account) {
         let index = *self.by_account.entry(account).or_insert_with(|| {
             if let Some(index) = self.unused_shares.pop() {
-                self.shares[index].account = account;
+                (self.shares[index].account, self.shares[index].wide) =
+                    (account, (0, Duration::ZERO));
                 return index;
             }
             self.shares.push(Share {
@@ -79,6 +84,7 @@ impl InFlight {
                 packets: 0,
                 waiting: VecDeque::new(),
                 progress: Progress::default(),
+                wide: (0, Duration::ZERO),
             });
             self.shares.len() - 1
         });
@@ -113,6 +119,19 @@ impl InFlight {
             share.packets = share.packets - before + packets;
             self.packets = self.packets - before + packets;
         }
+    }
+
+    /// For the queue pairs that send to `peer` now.
+    pub fn widen(&mut self, peer: IpAddr, wide: WideWindow) {
+        if let Some(index) = self.by_account.get(&Account::Peer(peer)) {
+            self.shares[*index].wide = wide;
+        }
+    }
+
+    #[inline]
+    pub fn wide_window(&self, reservation: &Reservation, now: Duration) -> Option<u32> {
+        let (window, end) = self.shares[reservation.share?].wide;
+        (now < end).then_some(window)
     }
 
     fn has_room(&self, share: usize, limit: u32) -> bool {

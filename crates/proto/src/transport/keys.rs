@@ -268,6 +268,7 @@ impl Keys {
 
     /// The memory and the offset of `target`. Asked again for each packet, since a key can be
     /// withdrawn in the middle of a message.
+    #[inline(always)]
     pub fn remote(
         &self,
         accessor: Accessor,

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::congestion::{Notifier, Pacer};
+use super::congestion::Congestion;
 use super::group::Group;
 use super::keys::Accessor;
 use super::requester::Requester;
@@ -23,13 +23,19 @@ pub(super) struct Core {
     pub config: QpConfig,
     pub attributes: QpAttributes,
     pub state: QpState,
-    /// What put the queue pair in the error state.
-    pub fault: Option<Violation>,
+    fault: Option<Box<Violation>>,
     /// How the peer's last request came. What goes back takes its traffic class and priority.
     pub last_request: Option<RequestClass>,
+    /// To the peer of a connected queue pair.
+    pub route: Route,
 }
 
 impl Core {
+    /// What put the queue pair in the error state.
+    pub fn fault(&self) -> Option<Violation> {
+        self.fault.as_deref().copied()
+    }
+
     pub fn accessor(&self) -> Accessor {
         Accessor {
             domain: self.config.domain,
@@ -40,6 +46,7 @@ impl Core {
     pub fn route_to(&self, address: &Address, qpn: Qpn) -> Route {
         let route = Route::new(
             address,
+            qpn,
             wire::source_port(address.flow_label, self.qpn, qpn),
         );
         match self.last_request {
@@ -48,9 +55,15 @@ impl Core {
         }
     }
 
-    /// To the peer of a connected queue pair.
-    pub fn route(&self) -> Route {
-        self.route_to(&self.attributes.address, self.attributes.peer_qpn)
+    pub fn set_attributes(&mut self, attributes: QpAttributes) {
+        self.route = self.route_to(&attributes.address, attributes.peer_qpn);
+        self.attributes = attributes;
+    }
+
+    #[cold]
+    pub fn follow(&mut self, request: &Path) {
+        self.last_request = Some(request.into());
+        self.set_attributes(self.attributes);
     }
 
     pub fn is_reliable(&self) -> bool {
@@ -87,28 +100,30 @@ pub(super) struct Qp {
     /// The last data packet was a READ response, so the next is a request if one waits.
     pub requester_is_next: bool,
     pub entry: ScheduleEntry,
-    pacer: Pacer,
-    notifier: Notifier,
+    /// Only once there has been any, since small queue pairs are faster when there are many.
+    congestion: Option<Box<Congestion>>,
     pub responder: Responder,
     pub requester: Requester,
 }
 
 impl Qp {
     pub fn new(qpn: Qpn, config: QpConfig, attributes: QpAttributes, state: QpState) -> Qp {
+        let mut core = Core {
+            qpn,
+            config,
+            attributes,
+            state,
+            fault: None,
+            last_request: None,
+            route: Route::new(&attributes.address, attributes.peer_qpn, 0),
+        };
+        core.set_attributes(attributes);
         Qp {
-            core: Core {
-                qpn,
-                config,
-                attributes,
-                state,
-                fault: None,
-                last_request: None,
-            },
+            core,
             responder: Responder::new(&config, attributes.receive_psn),
             requester: Requester::default(),
             entry: ScheduleEntry::default(),
-            notifier: Notifier::default(),
-            pacer: Pacer::default(),
+            congestion: None,
             established: false,
             requester_is_next: false,
         }
@@ -133,7 +148,7 @@ impl Qp {
         let to = change.target(&config, from)?;
         let attributes = change.applied_to(&self.core.attributes);
         attributes.validate(config.transport, to)?;
-        self.core.attributes = attributes;
+        self.core.set_attributes(attributes);
         if to == QpState::Reset || change.address.is_some() {
             self.requester.close_account(qpn, group);
         }
@@ -165,7 +180,7 @@ impl Qp {
         let was_in_error =
             std::mem::replace(&mut self.core.state, QpState::Error) == QpState::Error;
         if !was_in_error {
-            self.core.fault = fault;
+            self.core.fault = fault.map(Box::new);
         }
         self.requester.flush(&self.core, group);
         self.responder.flush(&self.core, group);
@@ -184,7 +199,7 @@ impl Qp {
                 self.fail(failure, group);
             }
             Some(_) => {
-                (self.core.state, self.core.fault) = (QpState::SendError, failure);
+                (self.core.state, self.core.fault) = (QpState::SendError, failure.map(Box::new));
                 self.requester.flush(&self.core, group);
             }
             None => self.report_if_drained(group),
@@ -203,6 +218,7 @@ impl Qp {
         }
     }
 
+    #[inline(always)]
     fn facts(&self, path: &Path) -> Facts {
         let Core {
             config,
@@ -216,7 +232,7 @@ impl Qp {
             destination: Some(path.destination),
             transport: Some(config.transport),
             state: Some(*state),
-            first_fault: fault.as_ref().map(Violation::rule),
+            first_fault: fault.as_deref().map(Violation::rule),
             local: Some(attributes.address.local),
             peer: Some(attributes.address.peer),
             pkey: Some(DEFAULT_PKEY),
@@ -241,11 +257,12 @@ impl Qp {
         let operation = packet.opcode().operation();
         if operation == Operation::Cnp {
             group.counters.rp_cnp_handled += 1;
-            self.pacer.slow_down(now);
+            self.congestion().pacer.slow_down(now);
             return Verdict::executed(None);
         }
-        if !operation.is_response() {
-            self.core.last_request = Some(path.into());
+        let is_as_before = |last: &RequestClass| last.is_that_of(path);
+        if !operation.is_response() && !self.core.last_request.as_ref().is_some_and(is_as_before) {
+            self.core.follow(path);
         }
         if path.met_congestion() {
             group.counters.np_ecn_marked_roce_packets += 1;
@@ -291,28 +308,42 @@ impl Qp {
             let back = self
                 .core
                 .route_to(&Address::new(path.destination, path.source), sender);
-            self.notifier.saw_mark(now, back, sender);
+            self.congestion().notifier.saw_mark(now, back);
         }
     }
 
     pub fn force_cnp(&mut self, now: Duration) {
-        (self.notifier).saw_mark(now, self.core.route(), self.core.attributes.peer_qpn);
+        let route = self.core.route;
+        self.congestion().notifier.saw_mark(now, route);
+    }
+
+    fn congestion(&mut self) -> &mut Congestion {
+        self.congestion.get_or_insert_default()
+    }
+
+    /// When the next data packet may leave, if that is not now.
+    #[inline]
+    fn held_until(&self, now: Duration) -> Option<Duration> {
+        self.congestion.as_ref()?.pacer.holds_until(now)
     }
 
     /// Whether a turn might produce a packet.
+    #[inline]
     pub fn may_send(&self) -> bool {
-        self.notifier.due.is_some() || self.responder.has_responses() || self.requester.has_unsent()
+        self.responder.has_responses()
+            || self.requester.has_unsent()
+            || (self.congestion.as_ref()).is_some_and(|it| it.notifier.due.is_some())
     }
 
     /// Sends one packet if one is due. Responses go before requests, except that READ responses
     /// and requests take turns: a peer that keeps reading must not stop our own sends.
     pub fn send_one(&mut self, now: Duration, group: &mut Group, outbox: &mut dyn Outbox) -> Sent {
-        if let Some(cnp) = self.notifier.due.take() {
+        if let Some(cnp) = (self.congestion.as_mut()).and_then(|it| it.notifier.due.take()) {
             group.counters.np_cnp_sent += 1;
-            outbox.send_headers(&cnp.0, &Headers::cnp(cnp.1));
+            outbox.send_headers(&cnp, &Headers::cnp(cnp.dest_qpn));
             return Sent::Control;
         }
-        let data_allowed = self.pacer.holds_until(now).is_none();
+        let data_allowed = self.held_until(now).is_none();
         let mut sent = Sent::Nothing;
         if data_allowed && std::mem::take(&mut self.requester_is_next) {
             sent = self.send_request(now, group, outbox);
@@ -324,8 +355,8 @@ impl Qp {
         if sent == Sent::Nothing && data_allowed {
             sent = self.send_request(now, group, outbox);
         }
-        if sent == Sent::Data {
-            self.pacer.sent(now);
+        if let (Sent::Data, Some(congestion)) = (sent, &mut self.congestion) {
+            congestion.pacer.sent(now);
         }
         sent
     }
@@ -359,7 +390,9 @@ impl Qp {
             group,
         };
         let sent = self.requester.send_one(&mut context, outbox);
-        self.settle_sends(group);
+        if self.requester.can_retire() {
+            self.settle_sends(group);
+        }
         sent
     }
 
@@ -383,7 +416,7 @@ impl Qp {
 
     #[inline]
     pub fn next_wake(&self, now: Duration) -> Option<Duration> {
-        let paced = self.pacer.holds_until(now).filter(|_| self.may_send());
+        let paced = self.held_until(now).filter(|_| self.may_send());
         match (paced, self.requester.deadline()) {
             (Some(paced), Some(deadline)) => Some(paced.min(deadline)),
             (paced, deadline) => paced.or(deadline),

@@ -33,6 +33,14 @@ pub struct RequestClass {
     priority: u8,
 }
 
+impl RequestClass {
+    #[inline]
+    pub(super) fn is_that_of(&self, path: &Path) -> bool {
+        self.source == path.source
+            && (self.traffic_class, self.priority) == (path.traffic_class, path.priority)
+    }
+}
+
 impl From<&Path> for RequestClass {
     fn from(path: &Path) -> RequestClass {
         RequestClass {
@@ -102,6 +110,8 @@ pub struct Route {
     pub hop_limit: u8,
     pub flow_label: u32,
     pub source_port: u16,
+    /// As in the packet's BTH, for a link that must know it before the packet is built.
+    pub dest_qpn: Qpn,
     /// The VLAN priority, if the connection has one.
     pub priority: Option<u8>,
     /// A CNP has a class and a priority of its own.
@@ -109,7 +119,7 @@ pub struct Route {
 }
 
 impl Route {
-    pub fn new(address: &Address, source_port: u16) -> Route {
+    pub fn new(address: &Address, dest_qpn: Qpn, source_port: u16) -> Route {
         Route {
             source: address.local,
             destination: address.peer,
@@ -117,9 +127,27 @@ impl Route {
             hop_limit: address.hop_limit,
             flow_label: address.flow_label,
             source_port,
+            dest_qpn,
             priority: None,
             is_cnp: false,
         }
+    }
+
+    /// Whether the two differ at most in what tells queue pairs apart.
+    #[inline]
+    pub fn has_way_of(&self, other: &Route) -> bool {
+        let rest = |it: &Route| {
+            (
+                it.traffic_class,
+                it.hop_limit,
+                it.flow_label,
+                it.priority,
+                it.is_cnp,
+            )
+        };
+        self.source == other.source
+            && self.destination == other.destination
+            && rest(self) == rest(other)
     }
 
     /// With the priority of the peer's `request`, and its DSCP unless the route has one.
@@ -161,9 +189,13 @@ impl Engine {
     /// Has a queue pair follow the REQ that it was made for, until its own first request comes.
     /// Says whether there is such a queue pair.
     pub fn follow(&mut self, qpn: Qpn, request: &Path) -> bool {
-        let qp = self.qps.get_mut(&qpn);
-        qp.map(|qp| qp.core.last_request.get_or_insert(request.into()))
-            .is_some()
+        let Some(qp) = self.qps.get_mut(&qpn) else {
+            return false;
+        };
+        if qp.core.last_request.is_none() {
+            qp.core.follow(request);
+        }
+        true
     }
 }
 
@@ -182,6 +214,7 @@ pub trait Outbox {
 
 impl dyn Outbox + '_ {
     /// Builds one packet, unless `fill` cannot supply its payload.
+    #[inline]
     pub(super) fn send<E>(
         &mut self,
         route: &Route,

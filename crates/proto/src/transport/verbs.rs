@@ -138,7 +138,7 @@ impl Engine {
             transport: qp.core.config.transport,
             state: qp.core.state,
             attributes: qp.core.attributes,
-            fault: qp.core.fault,
+            fault: qp.core.fault(),
             expected_psn: qp.responder.expected_psn(),
             msn: qp.responder.msn(),
             has_executed: qp.responder.has_executed,

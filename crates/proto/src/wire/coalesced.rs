@@ -5,11 +5,8 @@ use std::num::NonZeroUsize;
 use etherparse::IpNumber;
 use etherparse::checksum::Sum16BitWords;
 
+use super::envelope::put;
 use super::{Bth, Content, Frame, Gid, Ip, ROCE_PORT, Start, Udp, ipv4_checksum};
-
-fn put(bytes: &mut [u8], at: usize, value: u16) {
-    bytes[at..at + 2].copy_from_slice(&value.to_be_bytes());
-}
 
 /// The headers that the datagrams of a coalesced frame share.
 #[derive(Debug)]
@@ -55,6 +52,8 @@ impl Coalesced {
     ) -> usize {
         let headers_len = self.headers_len();
         let count = (full_len - headers_len).div_ceil(self.segment_len);
+        // The checksum is that of the whole, and was never on a wire.
+        put(frame, self.udp + 6, 0);
         for number in 0..count {
             let start = number * self.segment_len;
             let end = full_len.min(start + headers_len + self.segment_len);
@@ -72,6 +71,10 @@ impl Coalesced {
 
     pub fn headers_len(&self) -> usize {
         self.udp + Udp::LEN
+    }
+
+    pub fn ip(&self) -> &Ip {
+        &self.ip
     }
 
     /// The run of segments that `first` could begin: it has plain, right headers and a BTH.

@@ -6,7 +6,7 @@ use bytes::BufMut;
 use etherparse::{EtherType, IpNumber};
 
 use super::icrc::{self, Layout};
-use super::{Frame, Gid, Ip, Mac, Qpn, ROCE_PORT, Udp, Vlan, Vlans};
+use super::{Coalesced, Frame, Gid, Ip, Mac, Qpn, ROCE_PORT, Udp, Vlan, Vlans};
 
 /// Everything in a frame that is not the packet itself.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -101,9 +101,15 @@ impl Envelope {
     /// Completes `frame`, which is [`Self::frame_len`] long and already holds the packet at
     /// [`Self::bth_offset`].
     pub fn seal(&self, frame: &mut [u8]) {
-        let (ip_offset, bth_offset) = (self.ip_offset(), self.bth_offset());
-        let udp_len = (frame.len() - bth_offset + Udp::LEN) as u16;
-        let mut out = &mut frame[..];
+        let template = self.template();
+        template.write_headers(frame, self.ip_id, self.source_port);
+        template.write_icrc(frame);
+    }
+
+    /// For all the frames that differ from this one only in length, IP ID and source port.
+    pub fn template(&self) -> Template {
+        let (mut bytes, ip_offset) = ([0; _], self.ip_offset());
+        let mut out = &mut bytes[..];
         out.put_slice(&self.destination_mac.0);
         out.put_slice(&self.source_mac.0);
         for vlan in self.vlans.as_slice() {
@@ -115,22 +121,19 @@ impl Envelope {
         } else {
             EtherType::IPV6.0
         });
-        let ip_len = self.write_ip_header(udp_len, out);
-        out = &mut out[ip_len..];
-        out.put_u16(self.source_port);
-        out.put_u16(self.destination_port);
-        out.put_u16(udp_len);
+        let ip_len = Envelope { ip_id: 0, ..*self }.write_ip_header(0, out);
         // NICs send no UDP checksum, over IPv6 either: the ICRC does its job.
-        out.put_u16(0);
-
-        let icrc_offset = frame.len() - icrc::LEN;
+        (&mut out[ip_len + 2..]).put_u16(self.destination_port);
         let layout = Layout {
             ipv4: self.is_v4(),
             udp: true,
-            bth_offset: bth_offset - ip_offset,
+            bth_offset: ip_len + Udp::LEN,
         };
-        let icrc = icrc::compute(&frame[ip_offset..icrc_offset], layout);
-        frame[icrc_offset..].copy_from_slice(&icrc.to_le_bytes());
+        Template {
+            bytes,
+            ip_offset,
+            layout,
+        }
     }
 
     /// Writes the IP header for a UDP datagram of `udp_len` bytes, and returns its length.
@@ -166,6 +169,53 @@ impl Envelope {
     }
 }
 
+/// The headers of an [`Envelope`] around an empty datagram.
+#[derive(Clone, Copy, Debug)]
+pub struct Template {
+    bytes: [u8; Coalesced::MAX_HEADERS_LEN],
+    ip_offset: usize,
+    layout: Layout,
+}
+
+impl Template {
+    /// Where the BTH starts in the frame.
+    #[inline]
+    pub fn bth_offset(&self) -> usize {
+        self.ip_offset + self.layout.bth_offset
+    }
+
+    /// Writes all that comes before the BTH in `frame`, which has its full length.
+    #[inline]
+    pub fn write_headers(&self, frame: &mut [u8], ip_id: u16, source_port: u16) {
+        let (ip, udp) = (self.ip_offset, self.bth_offset() - Udp::LEN);
+        let udp_len = (frame.len() - udp) as u16;
+        frame[..udp + Udp::LEN].copy_from_slice(&self.bytes[..udp + Udp::LEN]);
+        put(frame, udp, source_port);
+        put(frame, udp + 4, udp_len);
+        if self.layout.ipv4 {
+            let blank = !u16::from_be_bytes([self.bytes[ip + 10], self.bytes[ip + 11]]);
+            let sum = u32::from(blank) + u32::from(udp_len) + u32::from(ip_id);
+            put(frame, ip + 2, udp_len.wrapping_add((udp - ip) as u16));
+            put(frame, ip + 4, ip_id);
+            put(frame, ip + 10, checksum_of(sum));
+        } else {
+            put(frame, ip + 4, udp_len);
+        }
+    }
+
+    /// For a frame that is complete but for that.
+    #[inline]
+    pub fn write_icrc(&self, frame: &mut [u8]) {
+        let (covered, icrc) = frame.split_at_mut(frame.len() - icrc::LEN);
+        icrc.copy_from_slice(&icrc::compute(&covered[self.ip_offset..], self.layout).to_le_bytes());
+    }
+}
+
+#[inline]
+pub(super) fn put(bytes: &mut [u8], at: usize, value: u16) {
+    bytes[at..at + 2].copy_from_slice(&value.to_be_bytes());
+}
+
 impl Vlan {
     pub const MAX_PRIORITY: u8 = 7;
     const PRIORITY_SHIFT: u32 = 13;
@@ -191,13 +241,18 @@ impl Vlans {
 }
 
 /// What bytes 10 and 11 of an IPv4 header should hold, whatever they hold now.
+#[inline]
 pub fn ipv4_checksum(header: &[u8]) -> u16 {
     // Word by word, since wider loads would stall on the fields that were just stored.
     let sum_of = |bytes: &[u8]| -> u32 {
         let words = bytes.as_chunks().0.iter();
         words.map(|word| u32::from(u16::from_be_bytes(*word))).sum()
     };
-    let sum = sum_of(&header[..10]) + sum_of(&header[12..20]) + sum_of(&header[20..]);
+    checksum_of(sum_of(&header[..10]) + sum_of(&header[12..20]) + sum_of(&header[20..]))
+}
+
+#[inline]
+fn checksum_of(sum: u32) -> u16 {
     let folded = (sum & 0xffff) + (sum >> 16);
     !((folded + (folded >> 16)) as u16)
 }

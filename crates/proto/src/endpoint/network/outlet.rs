@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::{Egress, Network};
-use crate::endpoint::framer::Framer;
+use crate::endpoint::framer::{Framer, Marking};
 use crate::transport::{Outbox, Route};
 
 /// The sending side of a link that carries packets without Ethernet header or ICRC.
@@ -72,7 +72,11 @@ impl Outbox for Outlet<'_> {
         match (egress, &mut self.direct) {
             (Egress::Direct, Some(direct)) => {
                 self.bytes_sent_directly += len as u64;
-                direct.reserve(&self.network.framer.marking.of(route), len)
+                match self.network.framer.marking {
+                    // A copy of the route would make the next loads wait for the last payload's stores.
+                    marking if marking == Marking::default() => direct.reserve(route, len),
+                    marking => direct.reserve(&marking.of(route), len),
+                }
             }
             (Egress::Hold, _) => &mut self.holding.insert((*route, vec![0; len])).1,
             _ => self.network.framer.reserve(route, len),

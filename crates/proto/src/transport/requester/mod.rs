@@ -54,7 +54,9 @@ impl AckWait {
     }
 }
 
+/// In this order, since a queue pair that only responds reads no more than the first fields.
 #[derive(Debug, Default)]
+#[repr(C)]
 pub(super) struct Requester {
     queue: VecDeque<Work>,
     /// The place in the queue of the request that `next` belongs to.
@@ -65,13 +67,13 @@ pub(super) struct Requester {
     next: u64,
     /// Just past the newest packet that asked for a response, since last going back.
     asked: u64,
+    timer: Timer,
     /// The first packet that was never sent.
     sent: u64,
     /// The first packet that no posted request has.
     assigned: u64,
     /// The READs and atomics before the cursor.
     reads_in_flight: u32,
-    timer: Timer,
     retries_used: u8,
     rnr_retries_used: u8,
     /// A gap at `acked` has been acted on, so further signs of it are ignored.
@@ -208,13 +210,15 @@ impl Requester {
         }
     }
 
+    #[inline]
+    pub fn can_retire(&self) -> bool {
+        (self.queue.front()).is_some_and(|work| work.is_over(self.acked))
+    }
+
     /// Completes the requests that are done, in order, up to one that has failed.
     pub fn retire(&mut self, qp: &Core, group: &mut Group) -> Result<(), Violation> {
         let acked = self.acked;
-        while let Some(work) = self
-            .queue
-            .pop_front_if(|work| work.failure.is_some() || (work.begun && work.end <= acked))
-        {
+        while let Some(work) = self.queue.pop_front_if(|work| work.is_over(acked)) {
             if self.cursor > 0 {
                 self.cursor -= 1;
                 self.reads_in_flight -= u32::from(work.needs_own_response());
@@ -258,7 +262,7 @@ impl Requester {
                 qp.qpn,
                 work.request.action.kind(),
                 status,
-                qp.fault,
+                qp.fault(),
             );
             self.slots.hold(group);
             group.complete_failed(qp.config.send_cq, self.slots.hand_to(flushed));

@@ -59,7 +59,8 @@ impl Requester {
     }
 
     pub(super) fn window(&self, context: &Context<'_>) -> u32 {
-        let full = context.group.settings.window;
+        let wide = (context.group.in_flight).wide_window(&self.flight.reservation, context.now);
+        let full = wide.unwrap_or(context.group.settings.window);
         (self.adaptive.as_ref()).map_or(full, |adaptive| adaptive.window().min(full))
     }
 
@@ -103,10 +104,10 @@ impl Requester {
                 || (self.asked <= self.acked && self.fills_window(context, after));
         }
         let route = match &work.request.destination {
-            Some(to) if !qp.is_connected() => qp.route_to(&to.address, to.qpn),
-            _ => qp.route(),
+            Some(to) if !qp.is_connected() => &qp.route_to(&to.address, to.qpn),
+            _ => &qp.route,
         };
-        outbox.send(&route, &headers, payload_len as usize, |payload| {
+        outbox.send(route, &headers, payload_len as usize, |payload| {
             fill(context, work, offset, payload)
         })?;
 
@@ -150,6 +151,7 @@ fn begin(context: &mut Context<'_>, work: &Work) -> Result<(), (Status, Violatio
     }
 }
 
+#[inline]
 fn fill(
     context: &Context<'_>,
     work: &Work,

@@ -95,6 +95,12 @@ impl Work {
         })
     }
 
+    /// Whether it has failed, or its packets are all before `acked`.
+    #[inline]
+    pub fn is_over(&self, acked: u64) -> bool {
+        self.failure.is_some() || (self.begun && self.end <= acked)
+    }
+
     pub fn needs_own_response(&self) -> bool {
         self.operation().is_some_and(Operation::needs_own_response)
     }
@@ -112,6 +118,7 @@ impl Work {
 
     /// The headers of the packet at `offset` bytes into the message. A READ asks for all that
     /// is left from there.
+    #[inline]
     pub fn headers(&self, qp: &Core, psn: Psn, position: Position, offset: u32) -> Headers {
         use Opcode as Op;
         let pick = |first, middle, last, only| match position {

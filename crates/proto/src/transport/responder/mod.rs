@@ -18,7 +18,7 @@ use super::{
 };
 use crate::rules::request::{REQUEST_CHECKS, keyed_target, psn_in_sequence};
 use crate::rules::{self, Facts, OpenMessage, ReadLoad, Refusal, Status, Violation};
-use crate::wire::{Aeth, Nak, Packet, Psn, Reth, SrqNumber, Syndrome};
+use crate::wire::{Aeth, Nak, Operation, Packet, Psn, Reth, SrqNumber, Syndrome};
 
 /// The protection domain, receive queue and completion queue that serve one request. With XRC the
 /// request itself names them, so the responder never takes them from its queue pair.
@@ -138,6 +138,7 @@ impl Responder {
     }
 
     /// `facts` holds those of the queue pair, and gains the responder's.
+    #[inline(always)]
     pub fn handle_request(
         &mut self,
         context: &mut Context<'_>,
@@ -167,10 +168,13 @@ impl Responder {
         }
     }
 
+    #[inline(always)]
     fn add_facts(&self, context: &Context<'_>, packet: &Packet<'_>, facts: &mut Facts) {
         facts.expected_psn = Some(self.expected);
         facts.message = Some(self.message);
-        facts.receive = Some(self.receives.next(context.group, self.scope));
+        let opcode = packet.opcode();
+        facts.receive = (opcode.operation() == Operation::Send || opcode.takes_receive())
+            .then(|| self.receives.next(context.group, self.scope));
         facts.key = keyed_target(&packet.headers).map(|target| {
             context
                 .group
@@ -197,6 +201,7 @@ impl Responder {
     }
 
     /// Moves on past a packet that was executed.
+    #[inline(always)]
     fn accept(
         &mut self,
         context: &mut Context<'_>,
@@ -241,6 +246,7 @@ impl Responder {
         }
     }
 
+    #[cold]
     fn refuse(
         &mut self,
         context: &mut Context<'_>,
@@ -302,6 +308,7 @@ impl Responder {
     }
 
     /// UC and UD drop the message and go on, unless the fault is on this side.
+    #[cold]
     fn abandon_message(
         &mut self,
         context: &mut Context<'_>,

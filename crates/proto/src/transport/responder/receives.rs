@@ -37,6 +37,7 @@ impl Receives {
         in_use.chain(self.own.iter().flat_map(ReceiveQueue::iter))
     }
 
+    #[inline]
     pub fn credits(&self) -> Credits {
         (self.own.as_ref()).map_or(Credits::NOT_GIVEN, |own| Credits::of(own.posted()))
     }
@@ -155,7 +156,7 @@ impl Receives {
         let own = own.map(|request| (request, Scope::of_qp(&qp.config)));
         for (request, scope) in Vec::from_iter(self.in_use.take().into_iter().chain(own)) {
             let (kind, status) = (WorkKind::Receive, Status::Flushed);
-            let flushed = Completion::failure(request.id, qp.qpn, kind, status, qp.fault);
+            let flushed = Completion::failure(request.id, qp.qpn, kind, status, qp.fault());
             let flushed = self.hold_slot(group, scope, flushed);
             group.complete_failed(scope.cq, flushed);
         }

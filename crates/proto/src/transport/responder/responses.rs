@@ -90,6 +90,8 @@ struct Executed {
 #[derive(Debug, Default)]
 pub(super) struct Responses {
     due: VecDeque<Response>,
+    /// Set only while `due` is empty. Most often an ACK is all that waits, and needs no queue.
+    last_ack: Option<(Psn, Aeth)>,
     /// The latest READs and atomics, as many as the responder's depth.
     history: VecDeque<Executed>,
 }
@@ -99,7 +101,7 @@ impl Responses {
     const BACKLOG: usize = 1024;
 
     pub fn is_empty(&self) -> bool {
-        self.due.is_empty()
+        self.due.is_empty() && self.last_ack.is_none()
     }
 
     /// How many READs and atomics have not been answered in full even once.
@@ -123,7 +125,23 @@ impl Responses {
     }
 
     /// Queues an ACK or a NAK. An ACK that has not left yet is covered by the next ACK.
+    #[inline]
     pub fn acknowledge(&mut self, psn: Psn, aeth: Aeth) -> Reply {
+        match self.due.is_empty() && aeth.syndrome.is_ack() {
+            true => self.last_ack = Some((psn, aeth)),
+            false => self.queue_acknowledgement(psn, aeth),
+        }
+        Reply::Acknowledge { psn, aeth }
+    }
+
+    /// Comes before anything else is queued.
+    fn queue_last_ack(&mut self) {
+        let result = None;
+        (self.due).extend((self.last_ack.take()).map(|(psn, aeth)| Response { psn, aeth, result }));
+    }
+
+    fn queue_acknowledgement(&mut self, psn: Psn, aeth: Aeth) {
+        self.queue_last_ack();
         let crowded = self.due.len() >= Self::BACKLOG;
         let is_covered = |last: &mut Response| {
             last.result.is_none()
@@ -135,7 +153,6 @@ impl Responses {
             aeth,
             result: None,
         });
-        Reply::Acknowledge { psn, aeth }
     }
 
     /// Queues the response to a new request, and remembers it.
@@ -147,6 +164,7 @@ impl Responses {
         aeth: Aeth,
         body: Body,
     ) -> Reply {
+        self.queue_last_ack();
         let (psn, accessor) = (request.psn(), scope.accessor(context.qp));
         while self.history.len() >= context.qp.attributes.reads_served() as usize {
             let Some(forgotten) = self.history.pop_front() else {
@@ -209,6 +227,7 @@ impl Responses {
             }
             (_, body) => body,
         };
+        self.queue_last_ack();
         self.withdraw(original.psn);
         let place = self
             .due
@@ -244,15 +263,20 @@ impl Responses {
             .pop_front_if(|response| response.is_outdated(context))
             .is_some()
         {}
-        let Some(response) = self.due.front_mut() else {
-            return Ok(Sent::Nothing);
-        };
-        let (psn, aeth, route) = (response.psn, response.aeth, context.qp.route());
-        let transport = context.qp.config.transport;
-        let headers = |opcode: Opcode| Headers {
+        let (route, transport) = (&context.qp.route, context.qp.config.transport);
+        let headers_of = |opcode: Opcode, psn, aeth| Headers {
             aeth: Some(aeth),
-            ..Headers::new(opcode.on(transport), context.qp.attributes.peer_qpn, psn)
+            ..Headers::new(opcode.on(transport), route.dest_qpn, psn)
         };
+        let Some(response) = self.due.front_mut() else {
+            let Some((psn, aeth)) = self.last_ack.take() else {
+                return Ok(Sent::Nothing);
+            };
+            outbox.send_headers(route, &headers_of(Opcode::ACKNOWLEDGE, psn, aeth));
+            return Ok(Sent::Control);
+        };
+        let (psn, aeth) = (response.psn, response.aeth);
+        let headers = |opcode| headers_of(opcode, psn, aeth);
         let Some(RequestResult {
             body: Body::Data { rest, starts },
             accessor,
@@ -266,7 +290,7 @@ impl Responses {
                 },
                 _ => headers(Opcode::ACKNOWLEDGE),
             };
-            outbox.send_headers(&route, &headers);
+            outbox.send_headers(route, &headers);
             self.due.pop_front();
             return Ok(Sent::Control);
         };
@@ -279,7 +303,7 @@ impl Responses {
         };
         let position = Position::new(*starts, part.len == rest.len);
         let sent = outbox.send(
-            &route,
+            route,
             &headers(response_opcode(position)),
             part.len as usize,
             |payload| read(context, *accessor, part, payload),

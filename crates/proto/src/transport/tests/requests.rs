@@ -240,6 +240,18 @@ fn the_window_closes_and_asks_for_the_acks_that_open_it() {
 }
 
 #[test]
+fn a_wide_window_holds_for_one_peer_and_for_its_time() {
+    let mut qp = Bench::rc();
+    qp.engine.settings_mut().window = 8;
+    assert_eq!(qp.post(1, WRITE, 100 * MTU).sent.len(), 8);
+    qp.engine.widen_window(OWN, 64, Duration::MAX);
+    qp.engine.widen_window(PEER, 32, qp.now + INSTANT);
+    assert_eq!(qp.receive(ack(507)).sent.len(), 32);
+    qp.now += INSTANT;
+    assert_eq!(qp.receive(ack(539)).sent.len(), 8);
+}
+
+#[test]
 fn a_window_that_shrinks_under_way_still_asks_for_an_ack() {
     let mut qp = Bench::rc();
     qp.engine

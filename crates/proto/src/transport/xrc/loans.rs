@@ -160,7 +160,7 @@ impl Engine {
     ) -> Result<Verdict, Violation> {
         let packet = Packet::parse(bytes)?;
         let qpn = packet.headers.bth.dest_qpn;
-        let verdict = self.deliver_to(qpn, now, path, &packet)?;
+        let verdict = self.deliver_to(qpn, now, path, &packet);
         if verdict.fatal {
             self.group.xrc.end_loans(qpn);
         }
@@ -257,7 +257,7 @@ impl Engine {
         }
         self.group.xrc.loans.proxies.insert(qpn, loan);
         let proxy = self.qps.get_mut(&qpn)?;
-        proxy.core.attributes = attributes;
+        proxy.core.set_attributes(attributes);
         proxy.responder.resume(progress);
         Some(())
     }
@@ -270,7 +270,7 @@ impl Engine {
             loan: *loans.proxies.get(&qpn)?,
             count,
             progress: proxy.responder.progress(),
-            failure: proxy.core.fault.map(|fault| match fault.refusal() {
+            failure: proxy.core.fault().map(|fault| match fault.refusal() {
                 Refusal::Fatal(nak) => nak,
                 _ => Nak::RemoteOperation,
             }),
