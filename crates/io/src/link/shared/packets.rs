@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 
 use super::SharedLink;
-use super::record::{Kind, PATH_LEN, Record, split_packet, write_path};
+use super::record::{Kind, PATH_LEN, Record, path_of, split_packet};
 use super::router::Addressee;
 use crate::endpoint::PacketOutbox;
 use crate::link::{ETHERNET_HEADER_LEN, Link, MAX_FRAMING_LEN, Packets};
@@ -13,13 +13,21 @@ use crate::wire::{Ip, Udp, icrc};
 /// How many packets are built before the link is read again.
 const BATCH: usize = 64;
 
-/// The packet that is being built. Its ring is known only once it has its BTH.
+/// Where the packet that is being built lies.
+#[derive(Clone, Copy, Debug)]
+enum Place {
+    Ring(u8),
+    /// Its recipients are known only once it is built. It has this length and destination.
+    Room(usize, IpAddr),
+}
+
 #[derive(Debug, Default)]
 pub struct Building {
+    place: Option<Place>,
     /// Never shortened, so that nothing is cleared for each packet.
     room: Vec<u8>,
-    len: usize,
-    destination: Option<IpAddr>,
+    /// That of the last packet, as it stands in a record.
+    path: Option<(Route, [u8; PATH_LEN])>,
     /// Since the last were sent.
     count: usize,
 }
@@ -58,27 +66,47 @@ impl Outbox for SharedLink {
     }
 
     fn reserve(&mut self, route: &Route, len: usize) -> &mut [u8] {
-        let building = &mut self.building;
-        (building.len, building.destination) = (PATH_LEN + len, Some(route.destination));
-        if building.room.len() < building.len {
-            building.room.resize(building.len, 0);
-        }
-        let (path, packet) = building.room[..building.len].split_at_mut(PATH_LEN);
-        write_path(route, path);
-        packet
+        let (
+            Building {
+                place, room, path, ..
+            },
+            len,
+        ) = (&mut self.building, PATH_LEN + len);
+        path.take_if(|(last, _)| last != route);
+        let (_, path) = path.get_or_insert_with(|| (*route, path_of(route)));
+        let slot = self.router.sole_recipient(route);
+        let record = match slot
+            .zip(slot.and_then(|it| self.router.siblings.reserve(it, Kind::Packet, len)))
+        {
+            Some((slot, record)) => {
+                *place = Some(Place::Ring(slot));
+                record
+            }
+            None => {
+                *place = Some(Place::Room(len, route.destination));
+                room.resize(len.max(room.len()), 0);
+                &mut room[..len]
+            }
+        };
+        record[..PATH_LEN].copy_from_slice(path);
+        &mut record[PATH_LEN..]
     }
 
     fn commit(&mut self) {
         let building = &mut self.building;
-        if let Some(destination) = building.destination.take() {
-            let (kind, bytes) = (Kind::Packet, &building.room[..building.len]);
-            let to = Addressee::of_packet(destination, &bytes[PATH_LEN..]);
-            self.router.send(to, Record { kind, bytes });
-            building.count += 1;
+        match building.place.take() {
+            None => return,
+            Some(Place::Ring(slot)) => self.router.siblings.commit(slot),
+            Some(Place::Room(len, destination)) => {
+                let (kind, bytes) = (Kind::Packet, &building.room[..len]);
+                let to = Addressee::of_packet(destination, &bytes[PATH_LEN..]);
+                self.router.send(to, Record { kind, bytes });
+            }
         }
+        building.count += 1;
     }
 
     fn cancel(&mut self) {
-        self.building.destination = None;
+        self.building.place = None;
     }
 }

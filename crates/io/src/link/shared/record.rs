@@ -26,14 +26,14 @@ impl<'a> Record<'a> {
     }
 }
 
-#[inline]
-pub fn write_path(route: &Route, out: &mut [u8]) {
-    let path = Path::along(route);
+pub fn path_of(route: &Route) -> [u8; PATH_LEN] {
+    let (path, mut out) = (Path::along(route), [0; PATH_LEN]);
     out[..16].copy_from_slice(&Gid::from(path.source).0);
     out[16..32].copy_from_slice(&Gid::from(path.destination).0);
     out[32..36].copy_from_slice(&path.flow_label.to_ne_bytes());
     out[36..38].copy_from_slice(&path.source_port.to_ne_bytes());
     out[38..41].copy_from_slice(&[path.traffic_class, path.priority, path.hop_limit]);
+    out
 }
 
 /// The path and the packet in a record of that kind.

@@ -1,7 +1,7 @@
 //! A queue of records from one process to another, in memory that the two share.
 //!
-//! Neither trusts the other. Each keeps its own position to itself, checks the other's, and works
-//! only on its own copy of a record.
+//! Neither trusts the other. Each keeps its own position to itself, and checks the other's. The
+//! reader works only on its own copy of a record.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -10,8 +10,8 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 
-use super::record::{Kind, Record};
-use crate::link::sys::SocketMapping;
+use super::record::Kind;
+use crate::link::sys::{SocketMapping, prefetch, prefetch_to_write};
 
 const CAPACITY: usize = 1 << 20;
 pub const LONGEST_RECORD: usize = u16::MAX as usize;
@@ -54,29 +54,13 @@ impl Shared {
     }
 }
 
-/// Starts to fetch these lines from the other core, so that the wait overlaps with a packet's work.
-#[inline]
-fn prefetch<const TO_WRITE: bool>(start: *const u8, len: usize) {
-    #[cfg(target_arch = "x86_64")]
-    for line in (0..len).step_by(64).map(|it| start.wrapping_add(it)) {
-        use std::arch::asm;
-        // SAFETY: a prefetch changes nothing, and never faults.
-        unsafe {
-            match TO_WRITE {
-                true => asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly)),
-                false => asm!("prefetcht0 [{}]", in(reg) line, options(nostack, readonly)),
-            }
-        }
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = (start, len);
-}
-
 /// The sending end.
 #[derive(Debug)]
 pub struct Writer {
     shared: Shared,
     written: u64,
+    /// The span of the record that is being built.
+    reserved: u64,
     published: u64,
     /// When we last looked whether the reader must be woken.
     announced: u64,
@@ -94,6 +78,7 @@ impl Writer {
         let writer = Writer {
             shared: Shared(SocketMapping::new(&file, FILE_LEN)?),
             written: 0,
+            reserved: 0,
             published: 0,
             announced: 0,
             read: 0,
@@ -111,20 +96,29 @@ impl Writer {
         self.written.wrapping_sub(self.read) <= MOST_USED
     }
 
-    /// A record that is too long or finds no room is lost.
+    /// The place of the next record, unless it is too long or finds no room. It is only to be
+    /// written, since the other process can change it.
     #[inline]
-    pub fn push(&mut self, Record { kind, bytes }: Record<'_>) {
-        if bytes.len() > LONGEST_RECORD || !self.has_room() {
-            return;
+    pub fn reserve(&mut self, kind: Kind, len: usize) -> Option<&mut [u8]> {
+        self.reserved = 0;
+        if len > LONGEST_RECORD || !self.has_room() {
+            return None;
         }
         let (at, header) = (self.shared.at(self.written), (kind as u32) << 16);
-        // SAFETY: it fits behind `at`, and no reference leads into the mapping.
+        self.reserved = span(len) as u64;
+        // SAFETY: it fits behind `at`, and no other reference leads into the mapping.
         unsafe {
-            at.cast::<u32>().write(header | bytes.len() as u32);
-            (at.add(HEADER_LEN)).copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+            at.cast::<u32>().write(header | len as u32);
+            Some(std::slice::from_raw_parts_mut(at.add(HEADER_LEN), len))
         }
-        self.written += span(bytes.len()) as u64;
-        prefetch::<true>(self.shared.at(self.written), span(bytes.len()));
+    }
+
+    /// Adds the record that was reserved last, if it got a place.
+    #[inline]
+    pub fn commit(&mut self) {
+        self.written += std::mem::take(&mut self.reserved);
+        // The lock on the next payload would wait for this line, and only then ask for the others.
+        prefetch_to_write(self.shared.at(self.written));
         if self.written - self.published >= STRIDE {
             self.publish();
         }
@@ -215,7 +209,7 @@ impl Reader {
         unsafe { (room.as_mut_ptr()).copy_from_nonoverlapping(at.add(HEADER_LEN), len) };
         self.read = self.read.wrapping_add(span(len) as u64);
         let waiting = self.written.wrapping_sub(self.read) as usize;
-        prefetch::<false>(self.shared.at(self.read), waiting.min(span(len)));
+        prefetch(self.shared.at(self.read), waiting.min(span(len)));
         if self.read.wrapping_sub(self.released) >= STRIDE {
             self.release();
         }
@@ -248,6 +242,13 @@ impl Reader {
 mod tests {
     use super::*;
 
+    fn push(writer: &mut Writer, frame: &[u8]) {
+        if let Some(place) = writer.reserve(Kind::Frame, frame.len()) {
+            place.copy_from_slice(frame);
+        }
+        writer.commit();
+    }
+
     fn pair() -> (Writer, Reader) {
         let (writer, file) = Writer::new().unwrap();
         (writer, Reader::new(&file).unwrap())
@@ -260,7 +261,7 @@ mod tests {
         let (mut pushed, mut popped) = (0, 0);
         while popped < 500 {
             while writer.has_room() {
-                writer.push(Record::frame(&record(pushed)));
+                push(&mut writer, &record(pushed));
                 pushed += 1;
             }
             writer.flush();
@@ -277,7 +278,7 @@ mod tests {
         let (mut writer, mut reader) = pair();
         assert!(!reader.set_alarm());
         let mut send = || {
-            writer.push(Record::frame(b"x"));
+            push(&mut writer, b"x");
             writer.flush()
         };
         assert_eq!([send(), send()], [true, false]);
@@ -303,7 +304,7 @@ mod tests {
             let count = records.count();
             assert!(count <= CAPACITY / span(0));
             popped += count;
-            writer.push(Record::frame(&room));
+            push(&mut writer, &room);
         }
         assert!(popped > 0);
     }

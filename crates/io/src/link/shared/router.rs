@@ -7,6 +7,7 @@ use super::record::Record;
 use super::share::{REST, Share};
 use super::siblings::Siblings;
 use crate::endpoint::management::destination_qpn;
+use crate::transport::Route;
 use crate::wire::cm::{Mad, Message, ServiceId};
 use crate::wire::{Frame, Packet, Qpn};
 
@@ -125,6 +126,15 @@ impl Router {
         if let Some(slot) = taker.filter(|_| is_unclaimed) {
             self.siblings.add(slot, record);
         }
+    }
+
+    /// The process that [`Self::send`] would give such a packet to, where its route alone tells.
+    #[inline]
+    pub fn sole_recipient(&self, route: &Route) -> Option<u8> {
+        let slot = route.dest_qpn.slot();
+        let is_plain = route.dest_qpn != Qpn::MANAGEMENT && !route.destination.is_multicast();
+        let is_to_self = slot == self.share.slot();
+        (is_plain && self.siblings.has(slot) && !(is_to_self && self.is_rest())).then_some(slot)
     }
 
     /// Of a record that was passed on to us.

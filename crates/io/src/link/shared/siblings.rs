@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use rustix::net::{self, SendFlags};
 
 use super::inbox::introduce;
-use super::record::Record;
+use super::record::{Kind, Record};
 use super::ring::Writer;
 use super::share::{PICKED_BY_REST, REST, SLOTS, Share};
 
@@ -155,15 +155,29 @@ impl Siblings {
 
     /// Queues a record, unless the ring is full.
     #[inline]
-    pub fn add(&mut self, slot: u8, record: Record<'_>) {
-        let Some(sibling) = self.known.get_mut(&slot) else {
-            return;
-        };
+    pub fn add(&mut self, slot: u8, Record { kind, bytes }: Record<'_>) {
+        if let Some(place) = self.reserve(slot, kind, bytes.len()) {
+            place.copy_from_slice(bytes);
+        }
+        self.commit(slot);
+    }
+
+    /// The place for a record in the ring, unless that is full. [`Self::commit`] queues it.
+    #[inline]
+    pub fn reserve(&mut self, slot: u8, kind: Kind, len: usize) -> Option<&mut [u8]> {
+        let sibling = self.known.get_mut(&slot)?;
         if sibling.ring.is_none() {
             sibling.make_ring();
         }
-        if let Some(ring) = &mut sibling.ring {
-            ring.push(record);
+        sibling.ring.as_mut()?.reserve(kind, len)
+    }
+
+    #[inline]
+    pub fn commit(&mut self, slot: u8) {
+        if let Some(sibling) = self.known.get_mut(&slot)
+            && let Some(ring) = &mut sibling.ring
+        {
+            ring.commit();
             self.unflushed |= 1 << slot;
             self.full |= u64::from(sibling.holds_us_up()) << slot;
         }
