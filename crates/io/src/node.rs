@@ -65,6 +65,9 @@ pub trait Node: Application + Send + 'static {
             self.handle_frame(now, &received);
             after(self);
         });
+        while let Some((peer, span)) = link.take_agreement() {
+            (self.endpoint().engine).widen_window(peer, link::OFFLOAD_WINDOW, now + span);
+        }
         let port = self.port();
         let count = packets + port.unless_failing(frames).unwrap_or(0);
         port.moved += count as u64;
@@ -74,6 +77,11 @@ pub trait Node: Application + Send + 'static {
     /// Builds one batch and sends what the link takes. Returns how many frames or packets left.
     #[inline]
     fn send(&mut self, now: Duration) -> usize {
+        let endpoint = self.endpoint();
+        if endpoint.faults.is_none() && !endpoint.wants_to_transmit() && !endpoint.has_frames() {
+            self.port().is_busy = false;
+            return 0;
+        }
         let (link, time) = (Arc::clone(&self.port().link), self.port().wall_time(now));
         let mut link = link.lock();
         link.set_time(time);

@@ -17,8 +17,6 @@ use crate::transport::Settings;
 use crate::wire::{Mac, Mtu, ROCE_PORT, Vlans};
 use crate::{Attachment, Runtime};
 
-/// Joined frames leave so fast that the usual window would be spent before its first ACK.
-const OFFLOAD_WINDOW: u32 = 512;
 /// In every network namespace, whatever its name.
 const LOOPBACK_INDEX: u32 = 1;
 
@@ -207,6 +205,7 @@ impl LinkOptions {
             promiscuous: self.hears_strays,
             own_mac,
             offload: self.offload,
+            takes_long_frames: !self.hears_strays,
             shares_port,
             shard: self.shard,
         };
@@ -278,7 +277,7 @@ impl LinkOptions {
             problems: of_port.into_iter().chain(problems).collect(),
             ..Opened::from(Attachment {
                 interface: Some(interface),
-                window: (self.offload == Offload::On).then_some(OFFLOAD_WINDOW),
+                window: (self.offload == Offload::On).then_some(link::OFFLOAD_WINDOW),
                 ..link
             })
         }

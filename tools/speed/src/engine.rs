@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use softroce::verbs::{Access, Mtu, Transport};
-use softroce_io::link::Batch;
+use softroce_io::link::{Batch, prefetch};
 use softroce_proto::endpoint::framer::{Framer, unwrap};
 use softroce_proto::rules::framing::Arrival;
 use softroce_proto::transport::Outcome;
@@ -114,7 +114,12 @@ impl Work {
         let rate = self.rate(|| {
             (0..self.qps).try_for_each(|index| engine.resynchronise(qpn(index), Psn::new(0)))?;
             let start = Instant::now();
-            for (index, bytes) in self.frames.iter().enumerate() {
+            let mut frames = self.frames.iter().enumerate().peekable();
+            while let Some((index, bytes)) = frames.next() {
+                // As the packet ring does.
+                if let Some((_, next)) = frames.peek() {
+                    prefetch(next.as_ptr(), next.len());
+                }
                 let frame = Frame::parse(bytes, Start::Ethernet, ROCE_PORT);
                 let arrival = Arrival {
                     own_mac: None,

@@ -37,6 +37,15 @@ pub enum LinkState {
     SwitchedOff,
 }
 
+/// What is behind an interface.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Kind {
+    Veth,
+    Virtio,
+    /// It may be a wire.
+    Other,
+}
+
 impl Interface {
     /// Refuses a priority that would not reach the wire from here.
     pub fn check_marking(&self, marking: Marking) -> Result<(), String> {
@@ -116,6 +125,18 @@ impl Interface {
                  `ip link set {name} type vlan egress-qos-map 0:PRIORITY`"
             )
         })
+    }
+
+    pub(super) fn kind(&self) -> Kind {
+        let shown_by = |attribute: &LinkAttribute| match attribute {
+            LinkAttribute::LinkInfo(info) if info.contains(&LinkInfo::Kind(InfoKind::Veth)) => {
+                Some(Kind::Veth)
+            }
+            LinkAttribute::ParentDevBusName(bus) if bus == "virtio" => Some(Kind::Virtio),
+            _ => None,
+        };
+        let link = self.describe().ok();
+        (link.and_then(|link| link.attributes.iter().find_map(shown_by))).unwrap_or(Kind::Other)
     }
 
     fn describe(&self) -> io::Result<LinkMessage> {

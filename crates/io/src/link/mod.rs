@@ -36,6 +36,7 @@ pub use shared::{Claim, Executor, Mesh, Share, SharedLink, Tag, Uplink, Will};
 pub use softroce_proto::endpoint::stack::own_mac;
 pub use softroce_proto::endpoint::{Batch, Received};
 pub(crate) use sys::CloseOnFork;
+pub use sys::prefetch;
 pub use tap::TapLink;
 pub use tcp::KernelTcp;
 pub use udp::UdpLink;
@@ -46,13 +47,16 @@ use crate::wire::{Mac, PAUSE_ETHERTYPE, Vlan};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use std::net::IpAddr;
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 use std::{fmt, io};
 
 const MACS_LEN: usize = 12;
 const ETHERNET_HEADER_LEN: usize = MACS_LEN + 2;
 /// What a frame may have on top of the MTU: its header and two tags.
 const MAX_FRAMING_LEN: usize = ETHERNET_HEADER_LEN + 2 * Vlan::LEN;
+
+/// Joined frames leave so fast that the usual window would be spent before its first ACK.
+pub(crate) const OFFLOAD_WINDOW: u32 = 512;
 
 /// A way to exchange Ethernet frames, without their FCS. No call blocks.
 pub trait Link: Send + fmt::Debug {
@@ -81,6 +85,11 @@ pub trait Link: Send + fmt::Debug {
 
     /// Comes before each turn, for a link that has no time stamps of its own or has chores.
     fn set_time(&mut self, _now: SystemTime) {}
+
+    /// A peer that has just agreed to take joined frames, and for how long.
+    fn take_agreement(&mut self) -> Option<(IpAddr, Duration)> {
+        None
+    }
 
     /// Its way for bare packets, if it has one beside or in place of its frames.
     fn packets(&mut self) -> Option<&mut dyn Packets> {

@@ -24,6 +24,11 @@ pub struct Watch {
     ready: OwnedFd,
 }
 
+fn add(ready: &OwnedFd, source: BorrowedFd<'_>) -> io::Result<()> {
+    let data = epoll::EventData::new_u64(0);
+    Ok(epoll::add(ready, source, data, epoll::EventFlags::IN)?)
+}
+
 impl Watch {
     /// Watches `name`. The watch is also readable whenever `frames` is.
     pub fn new(name: &str, frames: BorrowedFd<'_>) -> Result<Self, Problem> {
@@ -31,8 +36,7 @@ impl Watch {
             let notifications = Netlink::subscribe(libc::RTMGRP_LINK as u32)?;
             let ready = epoll::create(epoll::CreateFlags::CLOEXEC)?;
             for source in [frames, notifications.as_fd()] {
-                let data = epoll::EventData::new_u64(0);
-                epoll::add(&ready, source, data, epoll::EventFlags::IN)?;
+                add(&ready, source)?;
             }
             io::Result::Ok((notifications, ready))
         };
@@ -45,6 +49,11 @@ impl Watch {
             events: VecDeque::new(),
             ready,
         })
+    }
+
+    /// Makes it readable whenever `frames` is.
+    pub fn add(&self, frames: BorrowedFd<'_>) -> io::Result<()> {
+        add(&self.ready, frames)
     }
 
     pub fn interface(&self) -> &Interface {

@@ -24,19 +24,19 @@ struct Message {
     frames: usize,
 }
 
-/// Sends some of `frames`, joining those that are no longer than `joinable`: the kernel holds no
-/// segment against the MTU.
+/// Sends some of `frames`. It joins a run whose first frame `may_begin` one, if `may_join` agrees.
 pub fn send<'a>(
     socket: BorrowedFd<'_>,
     frames: impl Iterator<Item = &'a [u8]>,
-    joinable: usize,
+    may_begin: impl Fn(&[u8]) -> bool,
+    mut may_join: impl FnMut(&[u8], &Coalesced) -> bool,
 ) -> io::Result<usize> {
     let frames: SmallVec<[&[u8]; FRAMES]> = frames.take(FRAMES).collect();
     let mut messages = SmallVec::<[Message; SEND_BURST]>::new();
     let mut rest = &frames[..];
     while !rest.is_empty() && messages.len() < SEND_BURST {
-        let joined = (rest[0].len() <= joinable)
-            .then(|| Message::joining(rest))
+        let joined = may_begin(rest[0])
+            .then(|| Message::joining(rest, &mut may_join))
             .flatten();
         let message = joined.unwrap_or(Message::SINGLE);
         rest = &rest[message.frames..];
@@ -64,14 +64,20 @@ impl Message {
     };
 
     /// As many of the first frames as the kernel would make again from one, if that is several.
-    fn joining(frames: &[&[u8]]) -> Option<Message> {
+    fn joining(
+        frames: &[&[u8]],
+        may_join: impl FnOnce(&[u8], &Coalesced) -> bool,
+    ) -> Option<Message> {
         let [first, second, ..] = frames else {
             return None;
         };
         let run = (second.len() <= first.len()).then(|| Coalesced::beginning_with(first))??;
+        if !run.is_continued(first, 1, second) || !may_join(first, &run) {
+            return None;
+        }
         let shared = run.headers_len();
-        let (mut count, mut len) = (1, first.len());
-        for pair in frames.windows(2).take(MAX_SEGMENTS - 1) {
+        let (mut count, mut len) = (2, first.len() + second.len() - shared);
+        for pair in frames.windows(2).take(MAX_SEGMENTS - 1).skip(1) {
             // Only the last may be shorter.
             let is_next =
                 pair[0].len() == first.len() && run.is_continued(first, count as u16, pair[1]);
@@ -79,6 +85,14 @@ impl Message {
                 break;
             }
             (count, len) = (count + 1, len + pair[1].len() - shared);
+        }
+        // A WRITE's first packet is longer than the others, and so would take only one with it.
+        // Alone it fits the receiver's slot.
+        let begins_run = frames
+            .get(2)
+            .is_some_and(|third| third.len() == second.len());
+        if second.len() < first.len() && begins_run && len > super::LARGEST_SLOT_MTU {
+            return None;
         }
         let mut message = Message {
             shared,
@@ -88,6 +102,6 @@ impl Message {
         let (offloads, headers) = message.head.split_at_mut(OFFLOAD_HEADER_LEN);
         offloads.copy_from_slice(&segmentation_header(shared, first.len() - shared));
         run.write_joined_headers(first, len, &mut headers[..shared]);
-        (count > 1).then_some(message)
+        (len <= MAX_JOINED_LEN).then_some(message)
     }
 }

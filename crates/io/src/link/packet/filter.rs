@@ -4,6 +4,9 @@
 
 pub mod steering;
 
+use std::ops::RangeInclusive;
+
+use super::agreement;
 use crate::link::Filter;
 use crate::wire::{ROCE_PORT, ROCE_V1_ETHERTYPE, Vlan};
 use libc::{BPF_ABS, BPF_ADD, BPF_ALU, BPF_AND, BPF_B, BPF_H, BPF_IMM, BPF_IND, BPF_JEQ};
@@ -123,6 +126,18 @@ pub fn program(filter: Filter, port: u16) -> Vec<sock_filter> {
     code.finish()
 }
 
+/// Limits `program` to frames of these lengths.
+pub fn of_lens(lens: &RangeInclusive<u32>, program: &[sock_filter]) -> Vec<sock_filter> {
+    let mut code = Assembler::default();
+    code.op(BPF_LD | BPF_W | BPF_LEN, 0);
+    code.branch(BPF_JGE, *lens.start(), Label::Next, Label::Reject);
+    code.branch(libc::BPF_JGT, *lens.end(), Label::Reject, Label::Accept);
+    code.label(Label::Reject);
+    code.op(BPF_RET, 0);
+    code.label(Label::Accept);
+    [&code.finish(), program].concat()
+}
+
 /// A program that accepts nothing.
 pub fn nothing() -> Vec<sock_filter> {
     let mut code = Assembler::default();
@@ -140,7 +155,10 @@ fn ethernet(code: &mut Assembler, related: bool) {
         code.load(BPF_H, ETHER_TYPE);
         code.if_any(&[IPV4], Label::Ipv4);
         code.if_any(&[IPV6], Label::Ipv6);
-        code.if_any(&[ROCE_V1_ETHERTYPE, PAUSE], Label::Accept);
+        code.if_any(
+            &[ROCE_V1_ETHERTYPE, PAUSE, agreement::ETHER_TYPE],
+            Label::Accept,
+        );
         if related {
             let swapped = [IPV4, IPV6, ROCE_V1_ETHERTYPE].map(u16::swap_bytes);
             code.if_any(&[ARP], Label::Accept);

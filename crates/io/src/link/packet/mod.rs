@@ -1,34 +1,42 @@
 //! A packet socket on an existing interface.
 
+mod agreement;
 mod burst;
 mod coalesced;
 mod filter;
 mod port;
+mod receiver;
 mod ring;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod tests_of_agreement;
 
+use super::interface::Kind;
 use super::watch::Watch;
 use super::{Batch, Filter, Interface, Link, LinkEvent, Membership, Problem, Received};
 use super::{ETHERNET_HEADER_LEN, MAX_FRAMING_LEN, does_not_fit, link_down, sys};
-use crate::wire::Coalesced;
-use crate::wire::{Mac, ROCE_PORT};
-use coalesced::{OFFLOAD_HEADER_LEN, Offloads};
+use crate::wire::{Coalesced, Mac, ROCE_PORT};
+use agreement::Agreements;
 use port::PortHolder;
-use ring::{Ring, Slot};
+use receiver::{Receiver, packet_socket};
 use rustix::io::Errno;
-use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType, sockopt};
+use rustix::net::sockopt;
 use softroce_proto::target::Shard;
+use std::cell::Cell;
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::time::{Duration, UNIX_EPOCH};
+use std::panic::resume_unwind;
+use std::time::{Duration, SystemTime};
 
 /// No right RoCE packet is longer, so a jumbo MTU need not cost slots. Longer frames still arrive.
 const LARGEST_SLOT_MTU: usize = 4224;
-/// The largest frame that the kernel coalesces by default, with room for its headers.
-const OVERSIZE_LEN: usize = 65_536 + 256;
-const SEND_BUFFER_LEN: usize = 4 << 20;
+/// On a veth, a frame that is too long for its slot is freed on our core, and so the sender's kernel
+/// must clear cold pages for the next. Frames above this length have a ring of their own instead.
+const LONG_FRAME: u32 = 24 << 10;
+/// It holds all the long frames that a device has in flight to one peer.
+const LONG_RING: (usize, usize) = (16 << 20, (64 << 10) - ring::SLOT_OVERHEAD);
 
 /// To whom runs of like frames go to the kernel as one. They then leave with a UDP checksum.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -58,6 +66,8 @@ pub struct PacketOptions {
     /// then ignores what we are sent, and the UDP port is left alone.
     pub own_mac: Option<Mac>,
     pub offload: Offload,
+    /// On a veth, take long joined frames the faster way. A loss of ours may then be told late.
+    pub takes_long_frames: bool,
     /// Other links that say so may hold the UDP port too.
     pub shares_port: bool,
     /// The QPNs whose frames it takes, where several links divide them.
@@ -73,27 +83,10 @@ impl Default for PacketOptions {
             promiscuous: true,
             own_mac: None,
             offload: Offload::Off,
+            takes_long_frames: false,
             shares_port: false,
             shard: Shard::ALL,
         }
-    }
-}
-
-impl PacketOptions {
-    fn program(&self, filter: Filter) -> Vec<libc::sock_filter> {
-        let program = filter::program(filter, self.udp_port);
-        filter::steering::restricted(program, self.shard, self.udp_port)
-    }
-}
-
-/// With no protocol, nothing arrives before the filter and the ring are in place.
-fn packet_socket() -> Result<sys::CloseOnFork, Problem> {
-    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-    match sys::CloseOnFork::open(|| {
-        net::socket_with(AddressFamily::PACKET, SocketType::RAW, flags, None)
-    }) {
-        Err(Errno::PERM | Errno::ACCESS) => Err(Problem::no_raw_permission()),
-        other => other.map_err(Problem::system("open", "a packet socket")),
     }
 }
 
@@ -110,13 +103,15 @@ pub fn port_problem(interface: &str, port: u16) -> Option<Problem> {
 /// A packet socket on an Ethernet interface. It needs `CAP_NET_RAW`.
 #[derive(Debug)]
 pub struct PacketLink {
-    socket: sys::CloseOnFork,
-    ring: Ring,
-    unpacker: Unpacker,
+    main: Receiver,
+    long: Option<Receiver>,
     watch: Watch,
     port: PortHolder,
     groups: Vec<(IpAddr, Membership)>,
     options: PacketOptions,
+    agreements: Agreements,
+    /// Whether peers are asked to agree to offload. On a wire, hardware would see the question.
+    asks: bool,
 }
 
 impl PacketLink {
@@ -128,19 +123,38 @@ impl PacketLink {
         }
         let socket = packet_socket()?;
         let watch = Watch::new(name, socket.as_fd())?;
-        configure(socket.as_fd(), &options).map_err(Problem::system("set up", name))?;
         let frame_len = watch.interface().mtu.min(LARGEST_SLOT_MTU) + MAX_FRAMING_LEN;
-        let ring = Ring::new(socket.as_fd(), options.ring_bytes, frame_len)
-            .map_err(Problem::system("make the receive ring for", name))?;
+        let takes_long = options.takes_long_frames && options.offload != Offload::Off;
+        let second = (takes_long && watch.interface().kind() == Kind::Veth).then(packet_socket);
+        let second = second.transpose()?;
+        let longest = if second.is_some() {
+            LONG_FRAME
+        } else {
+            u32::MAX
+        };
+        // For each ring the kernel waits for some milliseconds.
+        let (main, long) = std::thread::scope(|scope| {
+            let open = |socket| Receiver::new(socket, LONG_FRAME + 1..=u32::MAX, LONG_RING);
+            let long = second.map(|socket| scope.spawn(move || open(socket)));
+            let main = Receiver::new(socket, 0..=longest, (options.ring_bytes, frame_len));
+            let long = long.map(|it| it.join().unwrap_or_else(|panic| resume_unwind(panic)));
+            io::Result::Ok((main?, long.transpose()?))
+        })
+        .map_err(Problem::system("make the receive ring for", name))?;
+        if let Some(long) = &long {
+            (watch.add(long.socket.as_fd())).map_err(Problem::system("watch", name))?;
+        }
         let mut link = Self {
-            socket,
-            ring,
-            unpacker: Unpacker::new(),
+            main,
+            long,
             watch,
             port: PortHolder::default(),
             groups: Vec::new(),
             options,
+            agreements: Agreements::new(),
+            asks: false,
         };
+        (link.set_filter(link.options.filter)).map_err(Problem::system("set up", name))?;
         link.attach().map_err(Problem::system("listen on", name))?;
         Ok(link)
     }
@@ -152,12 +166,12 @@ impl PacketLink {
 
     /// For options of the socket that the link leaves to its owner.
     pub fn socket(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
+        self.main.socket.as_fd()
     }
 
     /// How many frames can wait before we lose one.
     pub fn ring_slots(&self) -> usize {
-        self.ring.slots()
+        self.main.ring.slots()
     }
 
     /// Why the UDP port is not ours. Frames arrive all the same.
@@ -174,12 +188,17 @@ impl PacketLink {
     fn attach(&mut self) -> io::Result<()> {
         let Interface { name, index, .. } = self.watch.interface();
         if self.options.promiscuous {
-            sys::add_membership(&self.socket, *index, libc::PACKET_MR_PROMISC, &[])?;
+            sys::add_membership(&self.main.socket, *index, libc::PACKET_MR_PROMISC, &[])?;
+        }
+        if self.options.offload != Offload::Off {
+            let group = &agreement::GROUP.0;
+            sys::add_membership(&self.main.socket, *index, libc::PACKET_MR_MULTICAST, group)?;
+            self.asks = self.watch.interface().kind() != Kind::Other;
         }
         if let Some(mac) = self.options.own_mac {
-            sys::add_membership(&self.socket, *index, libc::PACKET_MR_UNICAST, &mac.0)?;
+            sys::add_membership(&self.main.socket, *index, libc::PACKET_MR_UNICAST, &mac.0)?;
             // For neighbour solicitations.
-            sys::add_membership(&self.socket, *index, libc::PACKET_MR_ALLMULTI, &[])?;
+            sys::add_membership(&self.main.socket, *index, libc::PACKET_MR_ALLMULTI, &[])?;
         } else {
             // The old sockets go first, in case the index is the same again.
             self.port = PortHolder::default();
@@ -189,27 +208,64 @@ impl PacketLink {
             *membership =
                 Membership::join(self.watch.interface(), *group).map_err(io::Error::other)?;
         }
-        sys::bind_packet_socket(&self.socket, *index)
+        (self.receivers()).try_for_each(|it| sys::bind_packet_socket(&it.socket, *index))
+    }
+
+    fn receivers(&self) -> impl Iterator<Item = &Receiver> {
+        [&self.main].into_iter().chain(&self.long)
     }
 
     fn send_burst(&mut self, batch: &Batch, first: usize) -> io::Result<usize> {
-        let (joins, longest) = (
-            self.options.offload == Offload::On,
-            self.mtu() + ETHERNET_HEADER_LEN,
-        );
-        let send = |joinable| burst::send(self.socket.as_fd(), batch.iter().skip(first), joinable);
-        match send(if joins { longest } else { 0 }) {
+        let (offload, mtu) = (self.options.offload, self.mtu());
+        let joins = offload == Offload::On || (offload == Offload::Agreed && self.asks);
+        // The kernel holds no segment against the MTU.
+        let may_begin = |frame: &[u8]| {
+            frame.len() <= mtu + ETHERNET_HEADER_LEN
+                && (offload == Offload::On || agreement::may_be_for_softroce(frame))
+        };
+        let mut has_joined = false;
+        let mut send = |joins: bool| {
+            let may_join = |frame: &[u8], run: &Coalesced| {
+                let may = offload == Offload::On || self.agreements.allows(frame, run.ip(), mtu);
+                has_joined |= may;
+                may
+            };
+            let frames = batch.iter().skip(first);
+            let sent = burst::send(
+                self.main.socket.as_fd(),
+                frames,
+                |it| joins && may_begin(it),
+                may_join,
+            );
+            (sent, has_joined)
+        };
+        match send(joins) {
             // The socket reports a link that went down once, even if it is up again.
-            Err(error) if error.kind() == io::ErrorKind::NetworkDown => send(0),
-            Err(error) if error.kind() == io::ErrorKind::InvalidInput && joins => {
-                let sent = send(0)?;
-                tracing::warn!(
-                    "the kernel refuses segmentation offload, which takes Linux 6.2: going without"
-                );
-                self.options.offload = Offload::Off;
+            (Err(error), _) if error.kind() == io::ErrorKind::NetworkDown => send(false).0,
+            (Err(error), true) if error.kind() == io::ErrorKind::InvalidInput => {
+                let sent = send(false).0?;
+                if std::mem::replace(&mut self.options.offload, Offload::Off) == Offload::On {
+                    tracing::warn!(
+                        "the kernel refuses segmentation offload, which takes Linux 6.2: going without"
+                    );
+                }
                 Ok(sent)
             }
-            other => other,
+            (other, _) => other,
+        }
+    }
+
+    /// One that cannot go is made up for by the next question.
+    fn send_agreements(&mut self) {
+        let outbox = &mut self.agreements.outbox;
+        if !outbox.is_empty() {
+            _ = burst::send(
+                self.main.socket.as_fd(),
+                outbox.iter(),
+                |_| false,
+                |_, _| false,
+            );
+            outbox.clear();
         }
     }
 
@@ -224,33 +280,32 @@ impl PacketLink {
     }
 }
 
-fn configure(socket: BorrowedFd<'_>, options: &PacketOptions) -> io::Result<()> {
-    sys::attach_filter(socket, &options.program(options.filter))?;
-    sys::set_packet_option(socket, libc::PACKET_VNET_HDR, 1)?;
-    // A frame too long for its slot is also queued whole on the socket.
-    sys::set_packet_option(socket, libc::PACKET_COPY_THRESH, 1)?;
-    // This only saves the kernel a clone; the filter does the job where it is missing.
-    let _ = sys::set_packet_option(socket, libc::PACKET_IGNORE_OUTGOING, 1);
-    sys::set_buffer_lens(socket, options.ring_bytes.min(1 << 29), SEND_BUFFER_LEN)
-}
-
 impl Link for PacketLink {
     fn receive(
         &mut self,
         budget: usize,
         deliver: &mut dyn FnMut(Received<'_>),
     ) -> io::Result<usize> {
-        let socket = self.socket.as_fd();
-        let mut count = 0;
-        while count < budget {
-            let any = self.ring.read_run(socket, |slot| {
-                count += self.unpacker.unpack(socket, slot, deliver);
-                count < budget
-            })?;
-            if !any {
-                break;
+        let (agreements, takes_part) = (&mut self.agreements, self.options.offload != Offload::Off);
+        let (interface, own_mac) = (self.watch.interface(), self.options.own_mac);
+        let (mut count, left) = (0, Cell::new(budget));
+        let mut take = |mut received: Received<'_>| {
+            if takes_part && agreements.take(received.frame, interface, own_mac) {
+                return false;
+            }
+            received.checksum_offloaded |= agreements.is_from_sender(received.frame);
+            deliver(received);
+            count += 1;
+            true
+        };
+        let mut has_read = true;
+        while has_read && left.get() > 0 {
+            has_read = (self.main).read_run(self.long.as_ref(), &left, &mut take)?;
+            if let Some(long) = &mut self.long {
+                has_read |= long.read_run(Some(&self.main), &left, &mut take)?;
             }
         }
+        self.send_agreements();
         Ok(count)
     }
 
@@ -267,7 +322,16 @@ impl Link for PacketLink {
                 Err(_) => break,
             }
         }
+        self.send_agreements();
         Ok(sent)
+    }
+
+    fn set_time(&mut self, now: SystemTime) {
+        self.agreements.now = now;
+    }
+
+    fn take_agreement(&mut self) -> Option<(IpAddr, Duration)> {
+        self.agreements.take_new()
     }
 
     fn fd(&self) -> Option<BorrowedFd<'_>> {
@@ -283,12 +347,14 @@ impl Link for PacketLink {
     }
 
     fn lost(&self) -> u64 {
-        self.ring.lost() + self.unpacker.lost
+        self.receivers().map(Receiver::lost).sum()
     }
 
     fn poll_event(&mut self) -> io::Result<Option<LinkEvent>> {
         // A link that goes down leaves an error, which keeps the socket ready until it is read.
-        let _ = sockopt::socket_error(&self.socket)?;
+        for receiver in self.receivers() {
+            let _ = sockopt::socket_error(&receiver.socket)?;
+        }
         loop {
             match self.watch.next_event()? {
                 Some(LinkEvent::MacChanged(_)) if self.options.own_mac.is_some() => {}
@@ -305,7 +371,12 @@ impl Link for PacketLink {
     }
 
     fn set_filter(&mut self, filter: Filter) -> io::Result<()> {
-        sys::attach_filter(&self.socket, &self.options.program(filter))
+        let PacketOptions {
+            udp_port, shard, ..
+        } = self.options;
+        let program =
+            filter::steering::restricted(filter::program(filter, udp_port), shard, udp_port);
+        (self.receivers()).try_for_each(|it| it.set_filter(&program))
     }
 
     fn join(&mut self, group: IpAddr) -> Result<(), Problem> {
@@ -317,84 +388,4 @@ impl Link for PacketLink {
     fn leave(&mut self, group: IpAddr) {
         self.groups.retain(|(joined, _)| *joined != group);
     }
-}
-
-/// Turns a slot into the frames that were on the wire.
-#[derive(Debug)]
-struct Unpacker {
-    oversize: Box<[u8]>,
-    /// Segments lost because neither their slot nor the socket's queue could hold them.
-    lost: u64,
-    /// Losses that the next frame delivered will tell of.
-    untold: u64,
-}
-
-impl Unpacker {
-    fn new() -> Self {
-        Self {
-            oversize: vec![0; OVERSIZE_LEN].into(),
-            lost: 0,
-            untold: 0,
-        }
-    }
-
-    fn unpack(
-        &mut self,
-        socket: BorrowedFd<'_>,
-        slot: Slot<'_>,
-        deliver: &mut dyn FnMut(Received<'_>),
-    ) -> usize {
-        let header = slot.header;
-        let offloads = Offloads::before(slot.bytes, slot.frame_start);
-        self.untold += slot.lost_before;
-        let (frame, missing) = frame_of(socket, slot, &mut self.oversize);
-        let full_len = frame.len() + missing;
-        let mut count = 0;
-        let mut hand_over = |frame: &[u8], cut_from| {
-            count += 1;
-            deliver(Received {
-                frame,
-                cut_from,
-                time: UNIX_EPOCH + Duration::new(header.tp_sec.into(), header.tp_nsec),
-                checksum_offloaded: offloads.partial_checksum || offloads.segment_len.is_some(),
-                lost_before: std::mem::take(&mut self.untold),
-            });
-        };
-        let segment_len = offloads.segment_len;
-        match segment_len.and_then(|len| Coalesced::parse(frame, len)) {
-            None => hand_over(frame, (missing > 0).then_some(full_len)),
-            Some(coalesced) => {
-                let lost = coalesced.split(frame, full_len, |segment| hand_over(segment, None));
-                self.lost += lost as u64;
-                self.untold += lost as u64;
-            }
-        }
-        count
-    }
-}
-
-/// The slot's frame with its VLAN tag, and how many bytes are missing from its end.
-fn frame_of<'a>(
-    socket: BorrowedFd<'_>,
-    slot: Slot<'a>,
-    oversize: &'a mut [u8],
-) -> (&'a mut [u8], usize) {
-    let header = slot.header;
-    let queued = (header.tp_status & libc::TP_STATUS_COPY != 0).then(|| {
-        let mut read = || net::recv(socket, &mut *oversize, RecvFlags::empty());
-        // The first call may only report that the link went down.
-        read().or_else(|_| read())
-    });
-    let (bytes, mut start, end) = match queued {
-        Some(Ok((len, _))) => (oversize, OFFLOAD_HEADER_LEN, len),
-        _ => {
-            let end = slot.frame_start + header.tp_snaplen as usize;
-            (slot.bytes, slot.frame_start, end)
-        }
-    };
-    let missing = (header.tp_len as usize).saturating_sub(end - start);
-    if header.tp_status & libc::TP_STATUS_VLAN_VALID != 0 && end - start >= ETHERNET_HEADER_LEN {
-        start = coalesced::restore_tag(bytes, start, header.tp_vlan_tpid, header.tp_vlan_tci);
-    }
-    (&mut bytes[start..end], missing)
 }

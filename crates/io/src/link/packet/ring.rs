@@ -14,10 +14,12 @@ use std::{io, slice};
 /// A whole number of pages of any size that Linux uses.
 const BLOCK_LEN: usize = 256 * 1024;
 /// The kernel's headers before the frame, rounded up.
-const SLOT_OVERHEAD: usize = 96;
+pub const SLOT_OVERHEAD: usize = 96;
 const CACHE_LINE: usize = 64;
 const HEADER_LEN: usize = size_of::<libc::tpacket2_hdr>();
-/// Slots given back at once. Fewer than a block holds, so never the whole ring.
+/// More would push the frame in hand out of the cache.
+const LONGEST_PREFETCH: usize = 4352;
+/// Slots given back at once. Fewer than any ring has.
 const RUN: usize = 32;
 
 #[derive(Debug)]
@@ -82,9 +84,11 @@ impl Ring {
         self.lost
     }
 
+    #[inline]
     fn slot(&self, frame: u64) -> *mut u8 {
-        let index = (frame % self.slots as u64) as usize;
-        let (block, within) = (index / self.slots_per_block, index % self.slots_per_block);
+        let index = (frame % self.slots as u64) as u32;
+        let per_block = self.slots_per_block as u32;
+        let (block, within) = ((index / per_block) as usize, (index % per_block) as usize);
         let offset = block * BLOCK_LEN + within * self.slot_len;
         self.mapping.start().wrapping_add(offset)
     }
@@ -99,24 +103,50 @@ impl Ring {
         self.status(frame).load(Ordering::Acquire) & libc::TP_STATUS_USER != 0
     }
 
-    /// Visits one run of filled slots, for as long as `visit` returns true, and gives them back.
-    /// Returns whether there were any.
+    /// `None` unless the slot is filled.
+    #[inline]
+    fn header(&self, frame: u64) -> Option<libc::tpacket2_hdr> {
+        // SAFETY: the slot is ours until its status is reset, and starts with this header.
+        let read = || unsafe { self.slot(frame).cast::<libc::tpacket2_hdr>().read() };
+        self.is_filled(frame).then(read)
+    }
+
+    /// The kernel wrote the frame on another core, or long ago.
+    #[inline]
+    fn prefetch(&self, frame: u64) {
+        if let Some(header) = self.header(frame) {
+            let end = usize::from(header.tp_mac) + header.tp_snaplen as usize;
+            sys::prefetch(self.slot(frame), end.min(LONGEST_PREFETCH));
+        }
+    }
+
+    /// When the frame that is next arrived, if it has.
+    #[inline]
+    pub fn next_arrival(&self) -> Option<(u32, u32)> {
+        (self.header(self.next)).map(|header| (header.tp_sec, header.tp_nsec))
+    }
+
+    /// Visits one run of filled slots, up to one that is not wanted for its time of arrival, and gives
+    /// them back. Returns whether there were any.
+    #[inline]
     pub fn read_run(
         &mut self,
         socket: BorrowedFd<'_>,
-        mut visit: impl FnMut(Slot<'_>) -> bool,
+        mut is_wanted: impl FnMut((u32, u32)) -> bool,
+        mut visit: impl FnMut(Slot<'_>),
     ) -> io::Result<bool> {
         let first = self.next;
-        let mut wanted = true;
-        while wanted && self.next < first + RUN as u64 && self.is_filled(self.next) {
+        while self.next < first + RUN as u64
+            && let Some(header) = self.header(self.next)
+            && is_wanted((header.tp_sec, header.tp_nsec))
+        {
             let start = self.slot(self.next);
-            // SAFETY: the slot is ours until its status is reset, and starts with this header.
-            let header = unsafe { start.cast::<libc::tpacket2_hdr>().read() };
             let lost_before = self.take_gap(socket, header.tp_status, first);
+            self.prefetch(self.next + 1);
             let len = self.slot_len - HEADER_LEN;
-            // SAFETY: as above; this is the rest of the slot, without the shared status word.
+            // SAFETY: the slot is ours, and this is the part after the shared status word.
             let bytes = unsafe { slice::from_raw_parts_mut(start.add(HEADER_LEN), len) };
-            wanted = visit(Slot {
+            visit(Slot {
                 header,
                 bytes,
                 frame_start: usize::from(header.tp_mac) - HEADER_LEN,

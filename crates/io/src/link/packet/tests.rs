@@ -6,7 +6,7 @@ use std::time::SystemTime;
 
 const FAR_MAC: Mac = Mac([2, 0, 0, 0, 0, 2]);
 
-fn envelope(v4: bool, tags: usize) -> Envelope {
+pub fn envelope(v4: bool, tags: usize) -> Envelope {
     let ends = if v4 {
         ["198.18.0.1", "198.18.0.2"]
     } else {
@@ -28,7 +28,7 @@ fn envelope(v4: bool, tags: usize) -> Envelope {
     }
 }
 
-fn every_envelope() -> impl Iterator<Item = Envelope> {
+pub fn every_envelope() -> impl Iterator<Item = Envelope> {
     (0..3).flat_map(|tags| [envelope(true, tags), envelope(false, tags)])
 }
 
@@ -151,7 +151,7 @@ fn an_overflow_is_counted_and_placed_exactly() {
 }
 
 /// Frames that can be joined.
-fn run_of(envelope: Envelope, packets: &[Vec<u8>]) -> Vec<Vec<u8>> {
+pub fn run_of(envelope: Envelope, packets: &[Vec<u8>]) -> Vec<Vec<u8>> {
     let numbered = packets.iter().zip(0..).map(|(packet, number)| {
         let ip_id = envelope.ip_id.wrapping_add(number);
         Envelope { ip_id, ..envelope }.frame(packet)
@@ -160,13 +160,13 @@ fn run_of(envelope: Envelope, packets: &[Vec<u8>]) -> Vec<Vec<u8>> {
 }
 
 /// Packets for one queue pair, of which the last is short.
-fn like_packets(len: usize, count: u8) -> Vec<Vec<u8>> {
+pub fn like_packets(len: usize, count: u8) -> Vec<Vec<u8>> {
     let packet = |number| [vec![0; 12], vec![number; len - 12]].concat();
     (0..count).map(packet).chain([vec![0; 12]]).collect()
 }
 
 /// A veth leaves them joined.
-fn send_coalesced(link: &mut PacketLink, frames: &[Vec<u8>]) {
+pub fn send_coalesced(link: &mut PacketLink, frames: &[Vec<u8>]) {
     link.options.offload = Offload::On;
     send_all(link, frames);
     assert!(
@@ -198,13 +198,7 @@ fn coalesced_frames_are_split_whether_or_not_they_fit_a_slot() {
                     got.push(segment.frame.to_vec());
                 };
                 until(|| far.receive(1, &mut keep).unwrap() > 0);
-                let checksum = envelope.bth_offset() - 2;
-                assert!(
-                    got.into_iter()
-                        .map(|frame| patched(frame, checksum, &[0; 2]))
-                        .eq(frames),
-                    "{len} bytes in {envelope:?}"
-                );
+                assert!(got == frames, "{len} bytes in {envelope:?}");
             }
         }
     });
@@ -270,7 +264,7 @@ fn what_the_kernel_makes_of_joined_frames_is_what_was_sent() {
 fn what_neither_slot_nor_queue_can_hold_is_told_of() {
     in_namespace(|| {
         let (mut near, mut far) = pair();
-        sockopt::set_socket_recv_buffer_size(&far.socket, 0).unwrap();
+        sockopt::set_socket_recv_buffer_size(far.socket(), 0).unwrap();
         ip("link set near mtu 9000; link set far mtu 9000");
         let jumbo = envelope(true, 1).frame(&[1; 8000]);
         // The first fills the queue.

@@ -303,6 +303,9 @@ impl Link for SharedLink {
 
     #[inline]
     fn set_time(&mut self, now: SystemTime) {
+        if let Uplink::Packet(link) = &mut self.uplink {
+            link.set_time(now);
+        }
         let (socket, mut liveness) = self.due.unwrap_or((now, now));
         if now >= socket {
             self.read_socket();
@@ -312,6 +315,10 @@ impl Link for SharedLink {
             }
             self.due = Some((now + SOCKET_INTERVAL, liveness));
         }
+    }
+
+    fn take_agreement(&mut self) -> Option<(IpAddr, Duration)> {
+        self.uplink.get_mut()?.take_agreement()
     }
 
     fn packets(&mut self) -> Option<&mut dyn Packets> {

@@ -44,11 +44,7 @@ pub fn packet(opcode: Op, psn: u32, len: u32) -> Wire {
     };
     headers.bth.ack_req = opcode.position().ends();
     let wire = Wire {
-        path: Path::along(&Route::new(
-            &Address::new(PEER, OWN),
-            QPN,
-            0xc000,
-        )),
+        path: Path::along(&Route::new(&Address::new(PEER, OWN), QPN, 0xc000)),
         headers,
         payload: vec![FILL; len as usize],
     };
