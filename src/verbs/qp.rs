@@ -233,7 +233,7 @@ impl QueuePair {
 
     /// Posts receives, in order. If one is refused, those before it stay posted: see [`Error::posted`].
     pub fn post_receive(&self, requests: &[ReceiveRequest<'_>]) -> Result<()> {
-        self.device.0.with(|driver| {
+        self.device.0.post_receives(|driver| {
             post_each(requests, |request| {
                 driver
                     .endpoint

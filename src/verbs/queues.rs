@@ -193,7 +193,7 @@ impl SharedReceiveQueue {
 
     /// Posts receives, in order. If one is refused, those before it stay posted: see [`Error::posted`].
     pub fn post_receive(&self, requests: &[ReceiveRequest<'_>]) -> Result<()> {
-        self.device().0.with(|driver| {
+        self.device().0.post_receives(|driver| {
             post_each(requests, |request| {
                 (driver
                     .endpoint

@@ -98,6 +98,11 @@ impl RawDevice {
         self.device.0.wait_for(timeout, look)
     }
 
+    /// Runs `call`, which posts receives, under the device's lock.
+    pub fn post_receives<T>(&self, call: impl FnOnce(&mut Driver) -> T) -> T {
+        self.device.0.post_receives(call)
+    }
+
     /// Whether the device's lock can be had within this time.
     pub fn is_free(&self, patience: Duration) -> bool {
         self.device.0.is_free(patience)

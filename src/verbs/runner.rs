@@ -37,6 +37,17 @@ impl Runner {
         count
     }
 
+    /// Runs `call`, which posts receives. It sends nothing, so that an ACK which is held back can
+    /// still leave with the reply.
+    #[inline]
+    pub fn post_receives<T>(&self, call: impl FnOnce(&mut Driver) -> T) -> T {
+        self.lock(|driver| {
+            let result = call(driver);
+            driver.take_events();
+            result
+        })
+    }
+
     pub fn flush(&self, timeout: Duration) -> Result<()> {
         // Draining is no news, so look again now and then.
         const PAUSE: Duration = Duration::from_millis(1);

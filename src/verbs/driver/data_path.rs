@@ -113,30 +113,14 @@ impl Node for Driver {
             self.take_cm_events(now);
             self.take_events();
         } else {
-            self.transmit();
+            // The clock is read again only if this turn has taken time.
+            self.transmit_at(if frames > 0 { self.now() } else { now });
         }
         frames > 0
     }
 
     fn transmit(&mut self) {
-        let (now, discarded) = (self.now(), self.port.discarded);
-        self.endpoint.engine.settings_mut().posts_go_first = false;
-        self.take_cm_events(now);
-        for _ in 0..SEND_ROUNDS {
-            if self.send(now) > 0 {
-                self.note_activity(now);
-            }
-            if self.port.is_busy() || !self.endpoint.wants_to_transmit() {
-                break;
-            }
-        }
-        if self.port.discarded.checked_ilog2() != discarded.checked_ilog2()
-            && !self.port.has_ended()
-            && let Some(error) = self.why_refused()
-        {
-            tracing::warn!(count = self.port.discarded, "discarded a frame: {error}");
-        }
-        self.take_events();
+        self.transmit_at(self.now());
     }
 
     fn next_wake(&mut self) -> Option<Duration> {
@@ -169,8 +153,29 @@ impl Node for Driver {
 }
 
 impl Driver {
+    fn transmit_at(&mut self, now: Duration) {
+        let discarded = self.port.discarded;
+        self.endpoint.engine.settings_mut().posts_go_first = false;
+        self.take_cm_events(now);
+        for _ in 0..SEND_ROUNDS {
+            if self.send(now) > 0 {
+                self.note_activity(now);
+            }
+            if self.port.is_busy() || !self.endpoint.wants_to_transmit() {
+                break;
+            }
+        }
+        if self.port.discarded.checked_ilog2() != discarded.checked_ilog2()
+            && !self.port.has_ended()
+            && let Some(error) = self.why_refused()
+        {
+            tracing::warn!(count = self.port.discarded, "discarded a frame: {error}");
+        }
+        self.take_events();
+    }
+
     /// The recording comes before the program can see what the frames did, since it may crash at once.
-    fn take_events(&mut self) {
+    pub(in crate::verbs) fn take_events(&mut self) {
         if self.endpoint.engine.has_loans() {
             self.send_relays();
         }

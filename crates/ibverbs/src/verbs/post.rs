@@ -226,7 +226,7 @@ pub unsafe extern "C" fn post_recv(
         most => most,
     };
     status("ibv_post_recv", || {
-        qp.context.adapter()?.with(|driver| {
+        (qp.context.adapter()?.launched.device).post_receives(|driver| {
             post_each(
                 first,
                 |wr| wr.next,
@@ -247,7 +247,7 @@ pub unsafe extern "C" fn post_srq_recv(
     bad: *mut Ref<ibv_recv_wr>,
 ) -> c_int {
     status("ibv_post_srq_recv", || {
-        srq.context.adapter()?.with(|driver| {
+        (srq.context.adapter()?.launched.device).post_receives(|driver| {
             post_each(
                 first,
                 |wr| wr.next,
