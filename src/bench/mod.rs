@@ -16,6 +16,7 @@ pub use runs::Figures;
 
 use super::verbs::{Access, Attributes, Device, Domain, QpOptions, QueuePair};
 use crate::connect::spec::{Declared, QpSpec, RegionSpec};
+use crate::wire::timeout_of;
 
 /// How long a peer may stay silent.
 pub const PEER_TIMEOUT: Duration = Duration::from_secs(30);
@@ -27,7 +28,7 @@ fn peer_timeout(device: &Device) -> Duration {
 
 /// How long a completion may take. It outlasts the retries, whose failure says more than a timeout.
 fn completion_timeout(runtime: &softroce_io::Runtime, ack_timeout: u8) -> Duration {
-    runtime.scaled(PEER_TIMEOUT) + 16 * Duration::from_nanos(4096 << ack_timeout)
+    runtime.scaled(PEER_TIMEOUT) + 16 * timeout_of(ack_timeout)
 }
 
 /// The responder's numbers, as it was given them: `qpn` is its own, and `peer-qpn` is ours.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::wire::RnrTimer;
+use crate::wire::{RnrTimer, timeout_of};
 
 /// The speed of a simulated bus, by which the waits that we choose are scaled.
 ///
@@ -31,9 +31,10 @@ impl Pace {
 
     /// The same for a timeout of 4.096 us times 2 to the power of `code`.
     pub fn scale_code(self, code: u8) -> u8 {
-        let time = |code: u8| Duration::from_nanos(4096 << code);
-        let wanted = self.scale(time(code));
-        (1..31).find(|code| time(*code) >= wanted).unwrap_or(31)
+        let wanted = self.scale(timeout_of(code));
+        (1..31)
+            .find(|code| timeout_of(*code) >= wanted)
+            .unwrap_or(31)
     }
 
     /// The same for the wait after an RNR NAK.

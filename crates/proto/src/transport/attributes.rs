@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{CqId, DomainId, SrqId, VerbError, XrcDomainId};
 use crate::rules::{Access, QpState};
-use crate::wire::{Mtu, Psn, Qpn, RnrTimer, Transport};
+use crate::wire::{Mtu, Psn, Qpn, RnrTimer, Transport, timeout_of};
 
 /// What is fixed when a queue pair is made.
 #[derive(Clone, Copy, Debug)]
@@ -179,7 +179,7 @@ impl QpAttributes {
     }
 
     pub fn ack_timeout(&self) -> Option<Duration> {
-        (self.timeout > 0).then(|| Duration::from_nanos(4096 << self.timeout))
+        (self.timeout > 0).then(|| timeout_of(self.timeout))
     }
 
     /// Checks the values themselves, for a queue pair that is to be in `state`.

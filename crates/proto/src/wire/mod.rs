@@ -24,7 +24,7 @@ pub use fields::{Field, fields, spaced_hex};
 pub use frame::{Arp, Content, Ethernet, Frame, Icmp, Ip, Roce, Start, Tcp, Udp};
 pub use headers::{AtomicEth, Bth, Deth, Extension, Feth, Reth};
 pub use icrc::Icrc;
-pub use numbers::{Mtu, Psn, PsnOrder, Qpn, SrqNumber};
+pub use numbers::{Mtu, Psn, PsnOrder, Qpn, SrqNumber, timeout_of};
 pub use opcode::{Opcode, Operation, Position, Transport};
 pub use packet::{Headers, Malformed, Packet};
 

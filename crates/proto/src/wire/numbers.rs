@@ -1,11 +1,17 @@
-//! Sequence numbers, queue pair numbers and the path MTU.
+//! Sequence numbers, queue pair numbers, the path MTU and timeout codes.
 
 use std::fmt;
 use std::ops::{Add, AddAssign, Sub};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 const MASK_24: u32 = 0x00ff_ffff;
+
+/// The time that an ACK timeout or a CM timeout stands for: 4.096 us times 2 to the power of `code`.
+pub const fn timeout_of(code: u8) -> Duration {
+    Duration::from_nanos(4096 << code)
+}
 
 /// A packet sequence number: 24 bits that wrap, and so have no total order.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]

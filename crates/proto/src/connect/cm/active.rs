@@ -27,7 +27,7 @@ impl Manager {
         self.check_mtu(route.mtu)?;
         connection.qpn = offer.qpn;
         let [response_timeout, lifetime] = self.timeouts.map(|code| self.pace.scale_code(code));
-        connection.retransmit_after = time(response_timeout) + 2 * time(lifetime);
+        connection.retransmit_after = timeout_of(response_timeout) + 2 * timeout_of(lifetime);
         connection.req = Req {
             local_id: connection.id,
             service: connection.service,

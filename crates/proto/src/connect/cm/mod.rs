@@ -22,8 +22,8 @@ pub use reasons::{Ending, Error, Objection, Refusal};
 pub use table::State;
 
 use crate::pace::Pace;
-use crate::wire::Mtu;
 use crate::wire::cm::{CommId, Mad, Message, Mra, RejectReason, Subject};
+use crate::wire::{Mtu, timeout_of};
 use table::{Connection, Table};
 
 // Linux's values. The times are codes.
@@ -35,11 +35,7 @@ const MRA_TIMEOUT: u8 = 24;
 
 /// How long the caller has to accept or reject. It does not follow the pace, since a program is
 /// no faster for a fast bus.
-const APPLICATION_TIMEOUT: Duration = time(MRA_TIMEOUT + 1);
-
-const fn time(code: u8) -> Duration {
-    Duration::from_nanos(4096 << code)
-}
+const APPLICATION_TIMEOUT: Duration = timeout_of(MRA_TIMEOUT + 1);
 
 /// A message that has arrived, without its body.
 #[derive(Clone, Copy, Debug)]
@@ -218,7 +214,7 @@ impl Manager {
         if std::mem::replace(&mut connection.extended, true) {
             return Err(self.repeat(arrival, None));
         }
-        let asked = time(mra.service_timeout.min(MRA_TIMEOUT));
+        let asked = timeout_of(mra.service_timeout.min(MRA_TIMEOUT));
         let wait = asked.max(self.bounded_time(0)) + self.bounded_time(connection.req.ack_timeout);
         self.table.store(arrival.now, connection, state, Some(wait));
         Ok(())
@@ -227,7 +223,7 @@ impl Manager {
     /// A peer's timeout, clamped so that we neither flood it nor keep its state for hours.
     fn bounded_time(&self, code: u8) -> Duration {
         let [least, most] = [PACKET_LIFETIME, MRA_TIMEOUT].map(|it| self.pace.scale_code(it));
-        time(code.clamp(least, most))
+        timeout_of(code.clamp(least, most))
     }
 
     /// A copy of the connection that a message is for, to be changed and stored.

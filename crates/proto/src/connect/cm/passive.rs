@@ -224,7 +224,7 @@ impl Manager {
 impl Connection {
     /// Hardware that restarts often sends an identical REQ, but no retransmitted copy is in flight this long.
     fn is_repeated_by(&self, req: &Req, now: Duration, pace: Pace) -> bool {
-        let in_flight = time(pace.scale_code(RESPONSE_TIMEOUT));
+        let in_flight = timeout_of(pace.scale_code(RESPONSE_TIMEOUT));
         let long_established =
             self.state() == State::Established && self.time_in_state(now) > in_flight;
         self.req == *req && !long_established

@@ -104,7 +104,7 @@ impl Connection {
             last_sent: None,
             times_sent: 0,
             max_retries: super::MAX_RETRIES,
-            retransmit_after: super::time(pace.scale_code(super::RESPONSE_TIMEOUT)),
+            retransmit_after: super::timeout_of(pace.scale_code(super::RESPONSE_TIMEOUT)),
             extended: false,
             state: State::TimeWait,
             since: Duration::ZERO,

@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::faults::parse_wait;
 use super::fields::{Fields, parse_name};
 use super::{FaultKind, FaultSpec, PatternSpec, parse_number};
-use crate::wire::Psn;
+use crate::wire::{Psn, timeout_of};
 
 /// The default asks for nothing.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -94,7 +94,7 @@ impl SenderSpec {
         let timer =
             |text: &str| parse_name(text, "timers", &[("adaptive", true), ("fixed", false)]);
         let timeout = fields.optional("timeout", |text| match parse_number(text, u64::MAX) {
-            Ok(code @ 1..=31) => Ok(Duration::from_nanos(4096 << code)),
+            Ok(code @ 1..=31) => Ok(timeout_of(code as u8)),
             Ok(_) => Err("a code is 1 to 31; or give a time, such as 50us".to_owned()),
             Err(_) => parse_wait(text),
         })?;
