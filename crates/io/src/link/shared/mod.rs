@@ -1,5 +1,6 @@
 //! A link that several processes use under the same addresses, and on which they reach each other.
 
+mod descriptors;
 mod inbox;
 mod mesh;
 mod packets;

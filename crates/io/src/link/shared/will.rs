@@ -6,8 +6,7 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::{self, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
+use std::io;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 
@@ -18,10 +17,9 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::io::retry_on_intr;
 use rustix::net::{self, AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
-use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
 use softroce_proto::connect::cm::{self, Transmit};
 
+use super::descriptors;
 use super::share::name;
 use crate::link::sys::CloseOnFork;
 use crate::wire::Gid;
@@ -59,11 +57,7 @@ impl Will {
         let socket = socket()?;
         net::connect(&socket, &address_of(executor)?)?;
         let file = File::from(memfd_create("softroce-will", MemfdFlags::CLOEXEC)?);
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let (files, mut control) = ([file.as_fd()], SendAncillaryBuffer::new(&mut space));
-        control.push(SendAncillaryMessage::ScmRights(&files));
-        let byte = [IoSlice::new(&[0])];
-        net::sendmsg(&socket, &byte, &mut control, SendFlags::NOSIGNAL)?;
+        descriptors::send(&socket, 0, Some(file.as_fd()))?;
         Ok(Will {
             socket,
             file,
@@ -172,20 +166,8 @@ fn key_of(socket: &CloseOnFork) -> EventData {
 }
 
 fn read(connection: &CloseOnFork) -> Option<impl Iterator<Item = Transmit> + use<>> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let (mut control, mut byte) = (RecvAncillaryBuffer::new(&mut space), [0]);
-    let mut bytes = [IoSliceMut::new(&mut byte)];
-    net::recvmsg(
-        connection,
-        &mut bytes,
-        &mut control,
-        RecvFlags::CMSG_CLOEXEC,
-    )
-    .ok()?;
-    let RecvAncillaryMessage::ScmRights(mut files) = control.drain().next()? else {
-        return None;
-    };
-    let file = File::from(files.next()?);
+    let (_, file) = descriptors::receive(connection).ok()??;
+    let file = File::from(file?.ok()?);
     let records = (0..cm::Config::new(0).max_connections).map_while(move |index| {
         let (mut record, offset) = ([0; RECORD_LEN], (index * RECORD_LEN) as u64);
         file.read_exact_at(&mut record, offset).ok()?;
