@@ -71,10 +71,17 @@ pub(super) fn take(name: &SocketAddrUnix) -> io::Result<Option<CloseOnFork>> {
     }
 }
 
-fn reach(place: &str, slot: u8) -> Option<OwnedFd> {
-    let socket = datagram_socket().ok()?;
-    net::connect(&socket, &name(place, format_args!("slot/{slot}")).ok()?).ok()?;
-    Some(socket)
+fn connect(socket: &OwnedFd, place: &str, slot: u8) -> bool {
+    name(place, format_args!("slot/{slot}")).is_ok_and(|name| net::connect(socket, &name).is_ok())
+}
+
+/// A bit for each slot that a process has. One socket tries them all, since making it costs the most.
+pub(super) fn used_slots(place: &str) -> u64 {
+    let Ok(socket) = datagram_socket() else {
+        return 0;
+    };
+    let used = SLOTS.filter(|slot| connect(&socket, place, *slot));
+    used.fold(0, |bits, slot| bits | 1 << slot)
 }
 
 impl Share {
@@ -136,7 +143,7 @@ impl Share {
 
     /// Whether any process has a slot there.
     pub fn is_used(interface: Option<&str>) -> bool {
-        { SLOTS }.any(|slot| reach(interface.unwrap_or_default(), slot).is_some())
+        used_slots(interface.unwrap_or_default()) != 0
     }
 
     pub(super) fn is_local(&self) -> bool {
@@ -184,7 +191,8 @@ impl Share {
     /// A socket to the process in that slot, if there is one.
     pub(super) fn reach(&self, slot: u8) -> Option<OwnedFd> {
         let is_reserved = self.reserved.lock().iter().any(|it| it.0 == slot);
-        reach(&self.place, slot).filter(|_| !is_reserved)
+        let socket = datagram_socket().ok()?;
+        (!is_reserved && connect(&socket, &self.place, slot)).then_some(socket)
     }
 
     fn port_name(&self, service: ServiceId) -> io::Result<SocketAddrUnix> {

@@ -12,7 +12,7 @@ use rustix::net::{self, SendFlags};
 use super::inbox::introduce;
 use super::record::{Kind, Record};
 use super::ring::Writer;
-use super::share::{PICKED_BY_REST, REST, SLOTS, Share};
+use super::share::{PICKED_BY_REST, REST, SLOTS, Share, used_slots};
 
 /// A process that reads nothing for so long is stopped, and no longer holds up records for others.
 const STOPPED_AFTER: Duration = Duration::from_millis(100);
@@ -75,7 +75,8 @@ impl Siblings {
     }
 
     pub fn look_for_new(&mut self) {
-        for slot in SLOTS {
+        let used = used_slots(&self.share.place);
+        for slot in slots_in(self.known.keys().fold(used, |bits, slot| bits | 1 << slot)) {
             self.renew(slot);
         }
     }
