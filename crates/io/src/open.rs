@@ -347,8 +347,7 @@ pub fn local_addresses() -> Vec<IpAddr> {
         Ipv4Addr::LOCALHOST.into(),
         Ipv6Addr::LOCALHOST.into(),
     ];
-    let interfaces = Interface::all().unwrap_or_default();
-    for (address, _) in interfaces.iter().flat_map(Interface::addresses) {
+    for address in Interface::all_addresses() {
         if !all.contains(&address) {
             all.push(address);
         }

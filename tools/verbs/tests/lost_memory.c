@@ -157,7 +157,9 @@ int main(int count, char **words) {
     // The block is at the top of the heap, which shrinks once a larger one has pushed it out of the quarantine.
     if (IS("free-and-trim")) {
         assert(mallopt(M_MMAP_THRESHOLD, 32 << 20));
-        char *larger = malloc(17 << 20);
+        // The library's own blocks go into this hole, and not above ours.
+        char *volatile hole = malloc(1 << 20), *larger = malloc(17 << 20);
+        free(hole);
         assert(ibv_reg_mr(pd, larger, 1, ALL));
         start = malloc(2 << 20);
         at = (uintptr_t)start + (1 << 20);

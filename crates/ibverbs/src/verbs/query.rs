@@ -202,9 +202,21 @@ fn gid_entries(context: &Context) -> Result<Vec<ibv_gid_entry>> {
     Ok(adapter.read_gids().entries().map(entry).collect())
 }
 
-fn gid_entry(context: &Context, port: u32, index: u32) -> Result<Option<ibv_gid_entry>> {
+fn check_gid_index(port: u32, index: u32) -> Result<()> {
     check_port(port)?;
-    at_most("the GID index", index, Gids::LEN as u32 - 1)?;
+    at_most("the GID index", index, Gids::LEN as u32 - 1).map(drop)
+}
+
+/// Cheaper than [`gid_entry`], which looks the interface up. Programs ask once for each QP.
+fn gid_at(context: &Context, port: u8, index: u32) -> Result<Option<ibv_gid>> {
+    check_gid_index(port.into(), index)?;
+    let gids = context.adapter()?.read_gids();
+    let entry = gids.entries().find(|entry| entry.0 == index as usize);
+    Ok(entry.map(|(_, address)| gid_of(address)))
+}
+
+fn gid_entry(context: &Context, port: u32, index: u32) -> Result<Option<ibv_gid_entry>> {
+    check_gid_index(port, index)?;
     Ok(gid_entries(context)?
         .into_iter()
         .find(|entry| entry.gid_index == index))
@@ -217,11 +229,7 @@ pub unsafe extern "C" fn ibv_query_gid(
     out: &mut MaybeUninit<ibv_gid>,
 ) -> c_int {
     minus_one("ibv_query_gid", || {
-        out.write(
-            gid_entry(context, port.into(), index)?
-                .unwrap_or_default()
-                .gid,
-        );
+        out.write(gid_at(context, port, index)?.unwrap_or_default());
         Ok(())
     })
 }
@@ -233,7 +241,7 @@ pub unsafe extern "C" fn ibv_query_gid_type(
     out: &mut MaybeUninit<u32>,
 ) -> c_int {
     minus_one("ibv_query_gid_type", || {
-        out.write(gid_entry(context, port.into(), index)?.map_or(0, |_| SYSFS_ROCE_V2));
+        out.write(gid_at(context, port, index)?.map_or(0, |_| SYSFS_ROCE_V2));
         Ok(())
     })
 }

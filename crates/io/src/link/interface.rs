@@ -46,6 +46,20 @@ pub(super) enum Kind {
     Other,
 }
 
+/// Each with the index of its interface, and the length of its prefix.
+fn addresses() -> impl Iterator<Item = (u32, (IpAddr, u8))> {
+    let entries = Netlink::dump(Message::GetAddress(AddressMessage::default()));
+    entries.into_iter().flatten().filter_map(|message| {
+        let Message::NewAddress(entry) = message else {
+            return None;
+        };
+        // On a point-to-point link, `Address` is the peer's.
+        let address = attribute!(entry, AddressAttribute::Local(address) => *address)
+            .or(attribute!(entry, AddressAttribute::Address(address) => *address));
+        Some((entry.header.index, (address?, entry.header.prefix_len)))
+    })
+}
+
 impl Interface {
     /// Refuses a priority that would not reach the wire from here.
     pub fn check_marking(&self, marking: Marking) -> Result<(), String> {
@@ -72,7 +86,16 @@ impl Interface {
     }
 
     pub(super) fn by_name(name: &str) -> io::Result<Option<Self>> {
-        Ok(Self::all()?.into_iter().find(|found| found.name == name))
+        if name.len() >= libc::IFNAMSIZ {
+            return Ok(None);
+        }
+        let mut request = LinkMessage::default();
+        request.attributes.push(LinkAttribute::IfName(name.into()));
+        match Netlink::get(Message::GetLink(request)) {
+            Err(error) if error.raw_os_error() == Some(libc::ENODEV) => Ok(None),
+            // The kernel also takes an alternative name.
+            link => Ok(Self::from_message(&link?).filter(|found| found.name == name)),
+        }
     }
 
     pub(super) fn from_message(message: &Message) -> Option<Self> {
@@ -102,17 +125,15 @@ impl Interface {
 
     /// The kernel's addresses on it now, each with the length of its prefix.
     pub fn addresses(&self) -> Vec<(IpAddr, u8)> {
-        let entries = Netlink::dump(Message::GetAddress(AddressMessage::default()));
-        let own = |message| match message {
-            Message::NewAddress(entry) if entry.header.index == self.index => {
-                // On a point-to-point link, `Address` is the peer's.
-                let address = attribute!(entry, AddressAttribute::Local(address) => *address)
-                    .or(attribute!(entry, AddressAttribute::Address(address) => *address));
-                Some((address?, entry.header.prefix_len))
-            }
-            _ => None,
-        };
-        entries.into_iter().flatten().filter_map(own).collect()
+        let own = addresses().filter(|(index, _)| *index == self.index);
+        own.map(|(_, address)| address).collect()
+    }
+
+    /// The addresses of all interfaces, in the order of those.
+    pub fn all_addresses() -> impl Iterator<Item = IpAddr> {
+        let mut all = Vec::from_iter(addresses());
+        all.sort_by_key(|(index, _)| *index);
+        all.into_iter().map(|(_, (address, _))| address)
     }
 
     /// Why frames that we tag with a priority cannot leave here with it, if they cannot.
