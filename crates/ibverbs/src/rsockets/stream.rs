@@ -211,7 +211,7 @@ impl Stream {
             // The CQ is there for as long as the stream.
             let _ = adapter.with(|driver| driver.endpoint.engine.arm_cq(cq, Notify::Any));
         }
-        adapter.launched.device.poll(true, cq, |driver| {
+        adapter.launched.device.poll(will_sleep, cq, |driver| {
             let mut count = 0;
             while let Some(completion) = driver.endpoint.engine.poll_cq(cq) {
                 self.complete(driver, &completion);

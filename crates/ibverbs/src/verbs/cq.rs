@@ -8,6 +8,7 @@ use softroce::verbs::raw::Driver;
 use softroce::verbs::{Status, WorkKind};
 use softroce_proto::transport::{Completion, CqId, Notify};
 
+use super::arming::Arming;
 use super::{CompChannel, Context, depths, limits};
 use crate::abi::*;
 use crate::failure::{
@@ -23,6 +24,8 @@ pub struct Cq {
     pub id: CqId,
     pub notifications: Unacknowledged,
     pub events: Unacknowledged,
+    /// `None` without a channel.
+    arming: Option<Arming>,
     /// Held from the start of an extended poll to its end, and guards `current`.
     polling: SpinLock,
     current: Cell<ibv_wc>,
@@ -78,6 +81,7 @@ impl Cq {
             id: adapter.with(|driver| driver.endpoint.engine.create_cq(size)),
             notifications: Unacknowledged::default(),
             events: Unacknowledged::default(),
+            arming: channel.map(|channel| Arming::new(&channel.armed)),
             polling: SpinLock::new(),
             current: Cell::default(),
             timestamp: Cell::default(),
@@ -89,6 +93,7 @@ impl Cq {
     }
 
     pub fn notify(cq: Ref<Cq>) {
+        cq.arming.iter().for_each(Arming::disarm);
         cq.c.channel
             .into_iter()
             .for_each(|channel| channel.queue.push(cq));
@@ -112,14 +117,16 @@ impl Cq {
                 take(count, &completion);
                 count += 1;
             }
+            self.arming.iter().for_each(|it| it.note_poll(count));
             count
         };
+        let may_sleep = self.arming.as_ref().is_some_and(Arming::may_sleep);
         Ok(self
             .context
             .adapter()?
             .launched
             .device
-            .poll(self.c.channel.is_some(), self.id, drain))
+            .poll(may_sleep, self.id, drain))
     }
 }
 
@@ -268,10 +275,16 @@ pub unsafe extern "C" fn req_notify_cq(cq: &Cq, solicited_only: c_int) -> c_int 
         Notify::Solicited
     };
     status("ibv_req_notify_cq", || {
-        Ok(cq
-            .context
-            .adapter()?
-            .with(|driver| driver.endpoint.engine.arm_cq(cq.id, notify))?)
+        let adapter = cq.context.adapter()?;
+        adapter.with(|driver| {
+            cq.arming.iter().for_each(Arming::arm);
+            driver.endpoint.engine.arm_cq(cq.id, notify)
+        })?;
+        // It may sleep in a `poll` of its own, which we do not see.
+        if cq.arming.is_some() {
+            adapter.launched.device.hand_over();
+        }
+        Ok(())
     })
 }
 

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use softroce_proto::transport::{Event, QpErrorKind};
 
+use super::arming::ArmedCount;
 use super::{Context, Cq, Qp, Srq};
 use crate::abi::*;
 use crate::adapter::Registry;
@@ -20,6 +21,7 @@ pub struct CompChannel {
     context: Ref<Context>,
     pub queue: Queue<Ref<Cq>>,
     pub users: Users,
+    pub armed: ArmedCount,
 }
 
 pub unsafe extern "C" fn ibv_create_comp_channel(
@@ -37,6 +39,7 @@ pub unsafe extern "C" fn ibv_create_comp_channel(
             context,
             queue,
             users: Users::default(),
+            armed: ArmedCount::default(),
         }))
     })
 }

@@ -1,6 +1,7 @@
 //! libibverbs.
 
 pub mod address;
+mod arming;
 pub mod attributes;
 pub mod buffer;
 mod builder;
