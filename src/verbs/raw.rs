@@ -1,5 +1,6 @@
 //! The device without its handles, for the C library, whose objects have C's lifetimes.
 
+use std::cell::Cell;
 use std::net::IpAddr;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
@@ -54,11 +55,15 @@ impl RawDevice {
         call: impl FnOnce(&mut Driver) -> usize,
     ) -> usize {
         let will_spin = !may_sleep && !self.needs_thread.load(Relaxed);
-        let is_empty = |driver: &Driver| !driver.endpoint.engine.cq_holds(cq, |_| true);
+        let before = Cell::default();
+        let is_empty = |driver: &Driver| {
+            before.set(served(driver));
+            !driver.endpoint.engine.cq_holds(cq, |_| true)
+        };
         let mut awaits_write = None;
         let count = self.device.0.poll_cq(is_empty, will_spin, |driver| {
             let (count, served, mut vigil) = (call(driver), served(driver), self.vigil.lock());
-            vigil.note_poll(|| driver.now(), served, count);
+            vigil.note_poll(|| driver.now(), [before.get(), served], count);
             self.needs_thread.store(vigil.needs_thread(), Relaxed);
             if count > 0 && !may_sleep && vigil.awaits_write(served.writes) {
                 awaits_write = Some((served.writes, driver.now() + LONGEST_REPLY));

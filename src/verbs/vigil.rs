@@ -5,8 +5,9 @@
 
 use std::time::Duration;
 
-/// How long after a one-sided request the thread stays on watch.
-const VIGIL: Duration = Duration::from_millis(100);
+/// How long the thread stays on watch after it has had to serve a request for an absent program.
+const SHORTEST_VIGIL: Duration = Duration::from_millis(10);
+const LONGEST_VIGIL: Duration = Duration::from_secs(1);
 /// A program whose polls are further apart has been doing something else.
 const ABSENCE: Duration = Duration::from_micros(50);
 const BUSY_POLLING: Duration = Duration::from_micros(5);
@@ -28,7 +29,10 @@ pub struct Vigil {
     served: Served,
     /// When the last poll was, and whether it found no completion.
     last_poll: (Duration, bool),
-    until: Option<Duration>,
+    is_on: bool,
+    /// The end and the length of the last watch.
+    until: Duration,
+    length: Duration,
     attended: u32,
     /// As they were at the last call that may have posted.
     writes_at_post: u64,
@@ -40,25 +44,43 @@ pub struct Vigil {
 }
 
 impl Vigil {
-    pub fn note_poll(&mut self, now: impl FnOnce() -> Duration, served: Served, taken: usize) {
+    /// `before` and `served` are from the start and the end of the poll.
+    pub fn note_poll(
+        &mut self,
+        now: impl FnOnce() -> Duration,
+        [before, served]: [Served; 2],
+        taken: usize,
+    ) {
         self.completions_since_post += taken;
         if served == Served::default() {
             return;
         }
         let now = now();
-        let (before, was_empty) = std::mem::replace(&mut self.last_poll, (now, taken == 0));
-        if std::mem::replace(&mut self.served, served) != served {
-            let gap = now.saturating_sub(before);
-            let is_attended = was_empty && gap < BUSY_POLLING;
-            self.attended = if is_attended {
-                self.attended.saturating_add(1)
-            } else {
-                0
-            };
-            let is_needed = gap > ABSENCE || self.until.is_some();
-            self.until = (is_needed && self.attended < ENOUGH_ATTENDED).then(|| now + VIGIL);
+        let (last_poll, was_empty) = std::mem::replace(&mut self.last_poll, (now, taken == 0));
+        let (gap, known) = (now.saturating_sub(last_poll), self.served);
+        (self.served, self.is_on) = (served, self.is_on && now <= self.until);
+        if served == known {
+            return;
         }
-        self.until.take_if(|until| now > *until);
+        let is_attended = before == known || (was_empty && gap < BUSY_POLLING);
+        self.attended = match is_attended {
+            true => self.attended.saturating_add(1),
+            false => 0,
+        };
+        if self.is_on && self.attended >= ENOUGH_ATTENDED {
+            (self.is_on, self.length) = (false, Duration::ZERO);
+        } else if !self.is_on && !is_attended && gap > ABSENCE {
+            self.begin(now);
+        }
+    }
+
+    /// Only the end of a watch shows whether it was needed, so one that was is followed by a longer one.
+    fn begin(&mut self, now: Duration) {
+        self.length = match now < self.until + SHORTEST_VIGIL {
+            true => (2 * self.length).clamp(SHORTEST_VIGIL, LONGEST_VIGIL),
+            false => SHORTEST_VIGIL,
+        };
+        (self.is_on, self.until) = (true, now + self.length);
     }
 
     pub fn note_post(&mut self, writes: u64) {
@@ -91,7 +113,7 @@ impl Vigil {
 
     /// Whether the thread must watch the link although the program polls.
     pub fn needs_thread(&self) -> bool {
-        self.until.is_some() && !self.is_ping_pong()
+        self.is_on && !self.is_ping_pong()
     }
 }
 
@@ -99,9 +121,10 @@ impl Vigil {
 mod tests {
     use super::*;
 
+    /// The thread has served the WRITEs that are new.
     fn poll(vigil: &mut Vigil, microseconds: u64, writes: u64, taken: usize) {
         let now = || Duration::from_micros(microseconds);
-        vigil.note_poll(now, Served { writes, others: 0 }, taken);
+        vigil.note_poll(now, [Served { writes, others: 0 }; 2], taken);
     }
 
     #[test]
@@ -115,8 +138,29 @@ mod tests {
         assert!(!vigil.needs_thread());
         poll(&mut vigil, 60_000, 120, 0);
         assert!(vigil.needs_thread());
-        poll(&mut vigil, 200_000, 120, 0);
+        poll(&mut vigil, 80_000, 120, 0);
         assert!(!vigil.needs_thread());
+    }
+
+    #[test]
+    fn a_poll_that_serves_a_long_read_itself_was_no_absence() {
+        let (mut vigil, reads) = (Vigil::default(), |others| Served { writes: 0, others });
+        for round in 1..100 {
+            let now = || Duration::from_micros(500 * round);
+            vigil.note_poll(now, [reads(round - 1), reads(round)], 0);
+            assert!(!vigil.needs_thread());
+        }
+    }
+
+    #[test]
+    fn a_watch_that_is_always_needed_seldom_ends() {
+        let (mut vigil, mut ends) = (Vigil::default(), 0);
+        for round in 1..100_000 {
+            poll(&mut vigil, 100 * round, round, 0);
+            poll(&mut vigil, 100 * round + 40, round, 0);
+            ends += usize::from(vigil.until < Duration::from_micros(100 * round + 100));
+        }
+        assert!((10..20).contains(&ends), "{ends} in 10 s");
     }
 
     #[test]
