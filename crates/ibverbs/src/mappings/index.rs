@@ -4,7 +4,7 @@
 //! at least as large as its regions, and a hash table lists the regions that start in each block.
 
 use std::ops::Range;
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU64, Ordering::*};
+use std::sync::atomic::{AtomicPtr, AtomicU64, AtomicUsize, Ordering::*};
 use std::sync::{Arc, Once};
 use std::{io, mem, ptr};
 
@@ -22,7 +22,9 @@ static CURRENT: AtomicPtr<Index> = AtomicPtr::new(ptr::null_mut());
 
 #[derive(Default)]
 struct Bucket {
-    is_used: AtomicBool,
+    /// No region has an address outside these bounds, which grow until the list is empty.
+    start: AtomicUsize,
+    end: AtomicUsize,
     regions: Mutex<Vec<Arc<Pages>>>,
 }
 
@@ -91,8 +93,14 @@ impl Index {
                 mem::swap(&mut *regions, &mut larger);
             }
             if len < regions.capacity() {
-                regions.push(pages);
-                return bucket.is_used.store(true, Release);
+                let Range { start, end } = pages.bytes;
+                let lowest = match len {
+                    0 => start,
+                    _ => start.min(bucket.start.load(Relaxed)),
+                };
+                bucket.start.store(lowest, Release);
+                bucket.end.fetch_max(end, Release);
+                return regions.push(pages);
             }
             drop(regions);
             larger = Vec::with_capacity(2 * len + 1);
@@ -106,7 +114,9 @@ impl Index {
         if let Some(place) = regions.iter().position(|other| Arc::ptr_eq(other, pages)) {
             regions.swap_remove(place);
         }
-        bucket.is_used.store(!regions.is_empty(), Release);
+        if regions.is_empty() {
+            bucket.end.store(0, Release);
+        }
     }
 
     /// Calls `visit` at least once for each region that has any of these addresses.
@@ -123,7 +133,8 @@ impl Index {
             let blocks = (bytes.start >> level).saturating_sub(1)..((bytes.end - 1) >> level) + 1;
             for block in blocks.take(BUCKETS) {
                 let bucket = index.bucket(level, block);
-                if bucket.is_used.load(Acquire) {
+                if bytes.start < bucket.end.load(Acquire) && bucket.start.load(Acquire) < bytes.end
+                {
                     bucket.visit(bytes, &mut visit);
                 }
             }
