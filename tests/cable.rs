@@ -51,7 +51,7 @@ impl<A: End, B: End> Bus<A, B> {
             assert!(start.elapsed() < TIMEOUT, "{}", self.ends.0.take_log());
             let (now, ends): (_, [&mut dyn End; 2]) =
                 (self.now, [&mut self.ends.0, &mut self.ends.1]);
-            let mut next = now + 100 * CYCLE;
+            let mut next = now + 25 * CYCLE;
             for (from, slot) in self.under_way.iter_mut().enumerate() {
                 if let Some((_, frame)) = slot.take_if(|(end, _)| *end <= now) {
                     ends[1 - from].receive(now, &frame);
@@ -244,6 +244,20 @@ fn a_simulation_that_stands_still_causes_no_retransmission() {
         log.contains("40 executed") && log.contains("0 duplicate"),
         "{log}"
     );
+}
+
+#[test]
+fn a_simulation_that_races_ahead_causes_no_false_silence() {
+    let design = responder(&format!("--ip {DESIGN} {QP} {REGION}"), "ip");
+    let mut bench = Bench::new(design, "ip");
+    let probe = format!("probe {DESIGN} {QP} {REGION} --case write-only --wait 1ms");
+    let child = bench.attach(&probe);
+    bench.bus.run_until(|bus| {
+        let is_idle = bus.under_way[0].is_none();
+        bus.now += Duration::from_micros(10) * u32::from(is_idle);
+        !is_idle
+    });
+    assert_ends(bench.finish(child), 0, "1 passed, 0 failed");
 }
 
 #[test]

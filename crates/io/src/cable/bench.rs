@@ -13,13 +13,15 @@ use rustix::net::{self, SocketAddrUnix, SocketFlags};
 use softroce_proto::pace::PaceMeter;
 
 use super::{Clock, LONGEST_FRAME, Start, Tick, ToBench, ToCommand, VERSION};
-use super::{is_readable, read, socket, write};
+use super::{is_readable, read, read_soon, socket, write};
+use crate::runtime::Spin;
 use crate::wire;
 
 /// How often, on the wall clock, commands are let in and told the time.
 const TICK_INTERVAL: Duration = Duration::from_millis(1);
 /// How far off, in simulator time, the next call is asked for. A command may send at any time.
-const CALL_INTERVAL: Duration = Duration::from_nanos(100);
+const SHORTEST_CALL_INTERVAL: Duration = Duration::from_nanos(100);
+const LONGEST_CALL_INTERVAL: Duration = Duration::from_micros(1);
 /// How long a command may hold up the simulation before we say so.
 const STALL: Duration = Duration::from_secs(10);
 
@@ -41,7 +43,10 @@ pub struct Cable {
     admitted: u64,
     meter: PaceMeter,
     now: Duration,
-    last_tick: Instant,
+    /// On both clocks.
+    last_tick: (Instant, Duration),
+    call_interval: Duration,
+    last_admission: Instant,
     /// The design has sent a frame since the last command left, or before the first came.
     has_lost_frames: bool,
     log: String,
@@ -53,6 +58,7 @@ struct Command {
     name: String,
     addresses: Vec<IpAddr>,
     socket: OwnedFd,
+    spin: Spin,
     wake: Option<Duration>,
     /// The bus has taken its frame, and it has not been told.
     is_taken: bool,
@@ -78,7 +84,9 @@ impl Cable {
             admitted: 0,
             meter: PaceMeter::default(),
             now: Duration::ZERO,
-            last_tick: Instant::now(),
+            last_tick: (Instant::now(), Duration::ZERO),
+            call_interval: SHORTEST_CALL_INTERVAL,
+            last_admission: Instant::now(),
             has_lost_frames: false,
             log: format!("the cable listens at {}\n", path.display()),
         })
@@ -87,7 +95,7 @@ impl Cable {
     /// Takes one frame from the design.
     pub fn receive(&mut self, time: Duration, frame: &[u8]) {
         self.now = self.now.max(time);
-        self.admit();
+        self.admit_now_and_then();
         self.tick(Some(&frame[..frame.len().min(LONGEST_FRAME)]));
         if self.commands.is_empty() && !std::mem::replace(&mut self.has_lost_frames, true) {
             self.log += "no command is attached, so the design's frames are lost\n";
@@ -99,8 +107,15 @@ impl Cable {
         self.now = self.now.max(time);
         self.meter.note_free(self.now, None);
         let is_due = |it: &Command| it.is_taken || it.wake.is_some_and(|wake| wake <= self.now);
-        if self.commands.iter().any(is_due) || self.last_tick.elapsed() >= TICK_INTERVAL {
-            self.admit();
+        let (on_wall, simulated) = (self.last_tick.0.elapsed(), self.now - self.last_tick.1);
+        if on_wall >= TICK_INTERVAL {
+            // Two calls for each tick are enough, and in cocotb a call costs as much as many cycles.
+            let per_tick = simulated.div_f64(on_wall.div_duration_f64(TICK_INTERVAL));
+            self.call_interval =
+                (per_tick / 2).clamp(SHORTEST_CALL_INTERVAL, LONGEST_CALL_INTERVAL);
+        }
+        if on_wall >= TICK_INTERVAL || self.commands.iter().any(is_due) {
+            self.admit_now_and_then();
             self.tick(None);
         }
         let (number, frame) = self.queue.pop_front()?;
@@ -115,7 +130,7 @@ impl Cable {
             return self.now;
         }
         let wakes = self.commands.iter().filter_map(|command| command.wake);
-        wakes.fold(self.now + CALL_INTERVAL, Duration::min)
+        wakes.fold(self.now + self.call_interval, Duration::min)
     }
 
     /// Holds the simulation until a command is attached, or for `timeout` on the wall clock.
@@ -167,7 +182,14 @@ impl Cable {
         }
     }
 
+    fn admit_now_and_then(&mut self) {
+        if self.commands.is_empty() || self.last_admission.elapsed() >= TICK_INTERVAL {
+            self.admit();
+        }
+    }
+
     fn admit(&mut self) {
+        self.last_admission = Instant::now();
         while let Ok(socket) = net::accept_with(&self.listener, SocketFlags::CLOEXEC) {
             self.newcomers.push(socket);
         }
@@ -218,6 +240,7 @@ impl Cable {
             name,
             addresses,
             socket,
+            spin: Spin::default(),
             wake: Some(self.now),
             is_taken: false,
         });
@@ -238,7 +261,7 @@ impl Cable {
             }
             is_there
         });
-        self.last_tick = Instant::now();
+        self.last_tick = (Instant::now(), self.now);
     }
 }
 
@@ -248,7 +271,7 @@ impl Command {
         write(&self.socket, &ToCommand::Tick(tick));
         let mut timeout = STALL;
         loop {
-            match read(&self.socket, timeout) {
+            match read_soon(&self.socket, &mut self.spin, timeout) {
                 Ok(Some(ToBench::Frame(frame))) => queue.push_back((self.number, frame)),
                 Ok(Some(ToBench::Done(wake))) => {
                     self.wake = wake;

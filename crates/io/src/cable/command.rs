@@ -9,10 +9,11 @@ use std::{env, io, process, thread};
 use rustix::net::{self, Shutdown, SocketFlags};
 use softroce_proto::pace::Pace;
 
-use super::{Clock, Start, ToBench, ToCommand, VERSION, address, read, socket, write};
+use super::{Clock, Start, ToBench, ToCommand, VERSION, address, read, read_soon, socket, write};
 use crate::Runtime;
 use crate::endpoint::LowerHeaders;
 use crate::link::{BusEnd, BusLink, CloseOnFork, Problem, own_mac};
+use crate::runtime::Spin;
 use crate::wire::{self, Mac};
 
 /// How long the simulator may take to let us in before we say so.
@@ -65,6 +66,7 @@ impl Plug {
         });
         let (clock_runtime, ended) = (runtime.clone(), ending(path));
         set(&runtime, clock);
+        bus.hold();
         (thread::Builder::new().name("softroce-cable".into()))
             .spawn(move || follow(&socket, &clock_runtime, &bus, ended))
             .map_err(failed)?;
@@ -118,13 +120,18 @@ fn follow(socket: &CloseOnFork, runtime: &Runtime, bus: &BusEnd, ended: String) 
     while !runtime.has_nodes() && !bus.is_alone() {
         thread::sleep(Duration::from_millis(1));
     }
+    let (mut spin, mut is_busy) = (Spin::default(), false);
     loop {
-        match read(socket, IDLE_TURN) {
+        match read_soon(socket, &mut spin, IDLE_TURN) {
             Ok(Some(ToCommand::Tick(tick))) => {
                 set(runtime, tick.clock);
-                tick.is_taken.then(|| bus.free());
+                (tick.is_taken || !is_busy).then(|| bus.free());
                 tick.frame.inspect(|frame| bus.deliver(frame));
-                write(socket, &ToBench::Done(runtime.run_due()));
+                let wake = runtime.run_due();
+                // Between ticks our clock is behind. A wait for the response to a frame that left
+                // then could be over at the next tick, before the design has had that frame.
+                is_busy = bus.hold();
+                write(socket, &ToBench::Done(wake));
             }
             Ok(None) => _ = runtime.run_due(),
             _ => break,

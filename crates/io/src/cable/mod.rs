@@ -12,7 +12,7 @@ mod tests;
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, OwnedFd};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub use bench::Cable;
 pub(crate) use command::Plug;
@@ -21,10 +21,14 @@ use rustix::io::retry_on_intr;
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 use serde::{Deserialize, Serialize};
 
+use crate::runtime::Spin;
+
 /// Changes with the meaning of any message. [`ToBench::Hello`] and [`ToCommand::Refused`] never do.
 const VERSION: u32 = 1;
 /// A longer frame from the design is cut. It is past every MTU all the same.
 const LONGEST_FRAME: usize = 1 << 15;
+/// How long an end stays awake for the other's next message.
+const LONGEST_SPIN: Duration = Duration::from_micros(200);
 
 #[derive(Debug, Serialize, Deserialize)]
 enum ToBench {
@@ -33,7 +37,7 @@ enum ToBench {
         name: String,
         addresses: Vec<IpAddr>,
     },
-    /// At any time, once the one before has been taken.
+    /// During a tick, once the one before has been taken.
     Frame(Vec<u8>),
     /// The response to a tick: when the next is due.
     Done(Option<Duration>),
@@ -90,6 +94,21 @@ fn is_readable(socket: impl AsFd, timeout: Duration) -> bool {
     let mut fds = [PollFd::new(&socket, PollFlags::IN)];
     let timeout = Timespec::try_from(timeout).ok();
     retry_on_intr(|| poll(&mut fds, timeout.as_ref())) != Ok(0)
+}
+
+/// Like [`read`], for a message that comes soon. Waking up for it would cost more than a frame does.
+fn read_soon<T: for<'a> Deserialize<'a>>(
+    socket: impl AsFd,
+    spin: &mut Spin,
+    timeout: Duration,
+) -> io::Result<Option<T>> {
+    let (start, mut is_new) = (Instant::now(), true);
+    while spin.goes_on(start.elapsed(), std::mem::take(&mut is_new), LONGEST_SPIN) {
+        if let Some(message) = read(&socket, Duration::ZERO)? {
+            return Ok(Some(message));
+        }
+    }
+    read(socket, timeout)
 }
 
 /// `None` if nothing came in time, and an error once the other end has gone.

@@ -72,6 +72,11 @@ impl BusEnd {
         self.0.lock().is_busy = false;
     }
 
+    /// Takes no frame until [`Self::free`]. Says whether one was waiting for the bus already.
+    pub fn hold(&self) -> bool {
+        std::mem::replace(&mut self.0.lock().is_busy, true)
+    }
+
     /// The simulation is over. Reading then fails with `UnexpectedEof` and this reason.
     pub fn end(&self, why: String) {
         let state = &mut *self.0.lock();

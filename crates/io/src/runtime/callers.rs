@@ -22,6 +22,8 @@ struct State {
     round: u64,
     /// Until when each sleeper of this round waits, by the simulator's clock.
     ends: Vec<Duration>,
+    /// How many of them have no limit on either clock.
+    unlimited: usize,
 }
 
 impl Callers {
@@ -37,6 +39,7 @@ impl Callers {
             return;
         }
         state.ends.push(end);
+        state.unlimited += usize::from(end == Duration::MAX && longest == Duration::MAX);
         self.asleep.notify_one();
         let is_current = |state: &mut State| state.round == round;
         let mut state = unpoisoned(self.woken.wait_timeout_while(state, longest, is_current)).0;
@@ -54,11 +57,17 @@ impl Callers {
         ends.filter(|end| *end != Duration::MAX).min()
     }
 
+    /// Whether all who sleep wait for a node's news alone, so that a mere frame need not wake them.
+    pub fn need_only_news(&self) -> bool {
+        let state = self.state.lock();
+        state.unlimited > 0 && state.unlimited == state.ends.len()
+    }
+
     /// Wakes them, and returns once they wait again. So what they do takes no simulator time.
     pub fn wake(&self) {
         let mut state = self.state.lock();
         let count = std::mem::take(&mut state.ends).len();
-        state.round += 1;
+        (state.round, state.unlimited) = (state.round + 1, 0);
         self.woken.notify_all();
         let are_busy = |state: &mut State| state.ends.len() < count;
         drop(self.asleep.wait_timeout_while(state, HOLD, are_busy));

@@ -16,6 +16,7 @@ use std::{fmt, io};
 pub use flag::Flag;
 use realtime::Realtime;
 use simulated::{Simulated, World};
+pub(crate) use spin::Spin;
 
 use softroce_proto::pace::Pace;
 

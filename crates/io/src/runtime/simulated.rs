@@ -36,6 +36,8 @@ struct Turn {
     wake: Option<Duration>,
     /// Something has happened that a caller may be waiting for.
     has_news: bool,
+    /// A frame has come or gone.
+    has_moved: bool,
 }
 
 trait Step: Send + Sync {
@@ -57,8 +59,11 @@ impl<N: Node> Step for Mutex<N> {
         }
         node.turn(false);
         if node.port().moved != moved {
-            let (wake, has_news) = (Some(now), true);
-            return Turn { wake, has_news };
+            return Turn {
+                wake: Some(now),
+                has_news: node.take_news() || has_searched,
+                has_moved: true,
+            };
         }
         node.take_link_events();
         node.note_idle(now);
@@ -66,6 +71,7 @@ impl<N: Node> Step for Mutex<N> {
         Turn {
             wake: node.next_wake().into_iter().chain(search).min(),
             has_news: node.take_news() || has_searched,
+            has_moved: false,
         }
     }
 }
@@ -105,6 +111,7 @@ impl World {
         turns.fold(Turn::default(), |all, turn| Turn {
             wake: all.wake.into_iter().chain(turn.wake).min(),
             has_news: all.has_news || turn.has_news,
+            has_moved: all.has_moved || turn.has_moved,
         })
     }
 
@@ -127,7 +134,8 @@ impl World {
         let mut has_news = false;
         for _ in 0..MOST_ROUNDS {
             let turn = self.round();
-            (wake, has_news) = (turn.wake, has_news || turn.has_news);
+            let is_seen = turn.has_moved && !self.callers.iter().all(Callers::need_only_news);
+            (wake, has_news) = (turn.wake, has_news || turn.has_news || is_seen);
             match &self.callers {
                 _ if is_due(wake) => {}
                 Some(callers) if std::mem::take(&mut has_news) || is_due(callers_wake()) => {
