@@ -224,6 +224,9 @@ impl End for Simulator {
 
     fn take_log(&mut self) -> String {
         let bytes = std::mem::take(&mut *self.log.0.lock());
+        if bytes.is_empty() {
+            return String::new();
+        }
         anstream::adapter::strip_str(&String::from_utf8_lossy(&bytes)).to_string()
     }
 }

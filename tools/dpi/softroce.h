@@ -52,7 +52,13 @@ int softroce_found(softroce *, const char *id);
  * softroce_read, softroce_write and softroce_finish return -1. */
 int softroce_failed(const softroce *);
 
+/* Frees the handle. An adapter may get one more clock edge, so set the handle to null at once. */
 void softroce_close(softroce *);
+
+/* For adapters: softroce_transmit, if softroce_next_wake has come, but the frame stays here, and
+ * softroce_fetched gives its bytes. Verilator would clear an output array in every clock cycle. */
+int softroce_fetch(softroce *, uint64_t ns, int capacity);
+uint8_t softroce_fetched(softroce *, int index);
 
 /* For adapters: 0 if a frame from a bus with this many lanes has an Ethernet, IP or BTH header, 1 if
  * it has one only when each beat is turned around, and -1 if it has none. */

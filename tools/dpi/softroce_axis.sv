@@ -66,10 +66,11 @@ module softroce_frames
     if (own_lengths.size() != 0) begin
       len = own_lengths.pop_front();
       for (int i = 0; i < len; i++) leaving[i] = own_bytes.pop_front();
-    end else if (softroce_next_wake(handle) <= $time) begin
-      len = softroce_transmit(handle, $time, leaving, MaxFrame);
+    end else begin
+      len = softroce_fetch(handle, $time, MaxFrame);
+      for (int i = 0; i < len; i++) leaving[i] = softroce_fetched(handle, i);
     end
-    check();
+    if (len != 0) check();
     return len < 0 ? 0 : len;
   endfunction
 
@@ -125,6 +126,7 @@ module softroce_stream
 
   // Its own generator, so that the design's random numbers stay as they were.
   function automatic bit stalls();
+    if (StallPercent == 0) return 0;
     chance = chance * 1664525 + 1013904223;
     return int'(chance >> 16) % 100 < StallPercent;
   endfunction

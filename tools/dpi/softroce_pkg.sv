@@ -14,6 +14,8 @@ package softroce_pkg;
   import "DPI-C" function int softroce_found(chandle handle, string id);
   import "DPI-C" function int softroce_failed(chandle handle);
   import "DPI-C" function void softroce_close(chandle handle);
+  import "DPI-C" function int softroce_fetch(chandle handle, longint unsigned ns, int capacity);
+  import "DPI-C" function byte unsigned softroce_fetched(chandle handle, int index);
   import "DPI-C" function int softroce_lanes_reversed(input frame_t frame, int len, int lanes);
 
   import "DPI-C" function chandle softroce_listen(string path, string starts_at);

@@ -33,6 +33,7 @@ module bench;
       #2000;
     end
     softroce_close(cable);
+    cable = null;
     $finish;
   end
 endmodule

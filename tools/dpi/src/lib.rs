@@ -27,6 +27,19 @@ pub struct Session {
     staged: Vec<u8>,
     /// The data of its last completion.
     polled: Vec<u8>,
+    /// The frame of the last `softroce_fetch`.
+    fetched: Vec<u8>,
+}
+
+impl Session {
+    /// Empty if no frame is due.
+    fn transmit(&mut self, ns: u64, capacity: usize) -> Result<Vec<u8>, String> {
+        let frame = (self.end.transmit(Duration::from_nanos(ns))).unwrap_or_default();
+        match frame.len() {
+            len if len > capacity => Err(format!("a frame of {len} bytes does not fit {capacity}")),
+            _ => Ok(frame),
+        }
+    }
 }
 
 fn reported<T>(result: Result<T, impl Display>) -> Option<T> {
@@ -41,17 +54,23 @@ unsafe fn call<T>(
     handle: *mut Handle,
     body: impl FnOnce(&mut Session) -> Result<T, String>,
 ) -> Option<T> {
-    // SAFETY: the caller gives an open handle or null, and uses it in one thread at a time.
-    let handle = unsafe { handle.as_mut() }.filter(|handle| !handle.has_panicked())?;
-    let outcome = handle.call(|session| {
+    let logged = |session: &mut Session| {
         let outcome = body(session);
         let log = session.end.take_log();
         if !log.is_empty() {
             io::stdout().write_all(log.as_bytes()).ok();
         }
         outcome
-    });
-    reported(reported(outcome)?)
+    };
+    // SAFETY: the caller's.
+    reported(unsafe { look(handle, logged) }?)
+}
+
+/// The same for a body that logs nothing and cannot fail. It is cheap enough for every clock cycle.
+unsafe fn look<T>(handle: *mut Handle, body: impl FnOnce(&mut Session) -> T) -> Option<T> {
+    // SAFETY: the caller gives an open handle or null, and uses it in one thread at a time.
+    let handle = unsafe { handle.as_mut() }.filter(|handle| !handle.has_panicked())?;
+    reported(handle.call(body))
 }
 
 /// A null pointer is the empty string.
@@ -91,6 +110,7 @@ unsafe fn new_handle(
             errors: Vec::new(),
             staged: Vec::new(),
             polled: Vec::new(),
+            fetched: Vec::new(),
         })));
         // SAFETY: it has just been made. The call prints what opening has logged.
         unsafe { call(handle, |_| Ok(())) };
@@ -139,13 +159,8 @@ pub unsafe extern "C" fn softroce_transmit(
     // SAFETY: `out` has room for `capacity` bytes.
     let out = unsafe { room(out, capacity) };
     let transmit = |session: &mut Session| {
-        let frame = session
-            .end
-            .transmit(Duration::from_nanos(ns))
-            .unwrap_or_default();
-        let too_long = || format!("a frame of {} bytes does not fit {capacity}", frame.len());
-        let place = out.get_mut(..frame.len()).ok_or_else(too_long)?;
-        place.copy_from_slice(&frame);
+        let frame = session.transmit(ns, out.len())?;
+        out[..frame.len()].copy_from_slice(&frame);
         Ok(frame.len() as c_int)
     };
     // SAFETY: the handle is open or null.
@@ -155,8 +170,33 @@ pub unsafe extern "C" fn softroce_transmit(
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn softroce_next_wake(handle: *mut Handle) -> u64 {
     // SAFETY: the handle is open or null.
-    let wake = unsafe { call(handle, |session| Ok(session.end.next_wake())) }.flatten();
+    let wake = unsafe { look(handle, |session| session.end.next_wake()) }.flatten();
     (wake.and_then(|time| time.as_nanos().try_into().ok())).unwrap_or(u64::MAX)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn softroce_fetch(handle: *mut Handle, ns: u64, capacity: c_int) -> c_int {
+    let is_due = |session: &mut Session| {
+        (session.end.next_wake()).is_some_and(|wake| wake <= Duration::from_nanos(ns))
+    };
+    let fetch = |session: &mut Session| {
+        session.fetched = session.transmit(ns, capacity.try_into().unwrap_or(0))?;
+        Ok(session.fetched.len() as c_int)
+    };
+    // SAFETY: the handle is open or null.
+    unsafe {
+        match look(handle, is_due) {
+            Some(false) => 0,
+            _ => call(handle, fetch).unwrap_or(-1),
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn softroce_fetched(handle: *mut Handle, index: c_int) -> u8 {
+    let byte = |session: &mut Session| session.fetched.get(usize::try_from(index).ok()?).copied();
+    // SAFETY: the handle is open or null.
+    unsafe { look(handle, byte) }.flatten().unwrap_or(0)
 }
 
 #[unsafe(no_mangle)]
@@ -263,6 +303,22 @@ mod tests {
             ];
             softroce_close(handle);
             results
+        }
+    }
+
+    #[test]
+    fn a_fetched_frame_is_read_byte_by_byte() {
+        // SAFETY: the handle is open until the last call, and the length is the buffer's.
+        unsafe {
+            let handle = softroce_open(OPTIONS.as_ptr(), c"bth".as_ptr());
+            assert_eq!(softroce_fetch(handle, 0, 64), 0);
+            softroce_receive(handle, 0, WRITE.as_ptr(), 28);
+            assert_eq!(softroce_fetch(handle, 0, 64), 16);
+            let bytes = [0, 7, 16, -1].map(|index| softroce_fetched(handle, index));
+            assert_eq!(bytes, [0x11, 0x22, 0, 0]);
+            softroce_receive(handle, 0, WRITE.as_ptr(), 28);
+            assert_eq!(softroce_fetch(handle, 0, 15), -1);
+            softroce_close(handle);
         }
     }
 
