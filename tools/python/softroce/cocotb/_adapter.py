@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import cocotb
 from cocotb import triggers
-from cocotb.triggers import Event, First, RisingEdge, Timer
+from cocotb.triggers import Event, RisingEdge, Timer
 from cocotb.utils import get_sim_time
 
 from .._responder import Options, Responder, Start
@@ -51,6 +51,7 @@ class Adapter:
         self._resets = [(Signal(handle), released) for handle, released in levels if handle is not None]
         self._own_frames: deque[bytes] = deque()
         self._news = Event()
+        self._sleeps = 0
         self._is_running = True
         self._rx = rx
         tx.listen()
@@ -77,15 +78,16 @@ class Adapter:
             await edge
             if not self._is_running:
                 return
-            if self._is_in_reset():
+            if self._resets and self._is_in_reset():
                 bus.listen()
                 continue
             frame = bus.sample()
             if frame is not None:
                 self._end.receive(_now(), frame)
-                self._news.set()
                 if self._on_frame is not None:
                     self._on_frame(frame)
+                if self._time_to_sleep() < _MAX_SLEEP_NS:
+                    self._news.set()
             elif bus.is_quiet():
                 await activity
 
@@ -110,11 +112,25 @@ class Adapter:
         return self._end.transmit(now) if wake is not None and wake <= now else None
 
     async def _sleep(self) -> None:
-        wake = self._end.next_wake()
-        time = _MAX_SLEEP_NS if wake is None else min(wake - _now(), _MAX_SLEEP_NS)
-        if time >= _MIN_SLEEP_NS and not self._own_frames:
+        if not self._own_frames and (time := self._time_to_sleep()) >= _MIN_SLEEP_NS:
             self._news.clear()
-            await First(Timer(time, "ns"), self._news.wait())
+            self._sleeps += 1
+            cocotb.start_soon(self._end_sleep_when_due(self._sleeps, time))
+            await self._news.wait()
+
+    async def _end_sleep_when_due(self, number: int, time: int) -> None:
+        """It is a task of its own, since waiting for a timer or an event costs many times as much as for a timer."""
+        longest = Timer(_MAX_SLEEP_NS, "ns")
+        while time >= _MIN_SLEEP_NS and self._is_running:
+            await (longest if time == _MAX_SLEEP_NS else Timer(time, "ns"))
+            if number != self._sleeps:
+                return
+            time = self._time_to_sleep()
+        self._news.set()
+
+    def _time_to_sleep(self) -> int:
+        wake = self._end.next_wake()
+        return _MAX_SLEEP_NS if wake is None else min(wake - _now(), _MAX_SLEEP_NS)
 
 
 class AxisResponder(Adapter):

@@ -3,7 +3,7 @@
 import difflib
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 log = logging.getLogger("cocotb.softroce")
@@ -18,6 +18,14 @@ class BusError(ValueError):
     """The design broke the rules of its bus, or the bus is not as it was described."""
 
 
+def _reader(handle: Any) -> Callable[[], str]:
+    """`value` wraps the simulator's text in an object, which takes longer than reading it."""
+    read: Callable[[], str] | None = getattr(getattr(handle, "_handle", None), "get_signal_val_binstr", None)
+    if read is None or isinstance(handle.value, int):
+        return lambda: str(handle.value)
+    return read
+
+
 class Signal:
     """One signal of the design."""
 
@@ -26,10 +34,8 @@ class Signal:
         self.name: str = handle._name
         self.width = len(handle)
         self._driven: int | None = None
-
-    def bits(self) -> str:
-        """As text, since a bit may be X."""
-        return str(self.handle.value)
+        self.bits = _reader(handle)
+        """Returns them as text, since a bit may be X."""
 
     def is_high(self) -> bool:
         return "1" in self.bits()
@@ -60,15 +66,14 @@ class _Slice(Signal):
         super().__init__(handle)
         self.width //= ports
         self._start = (ports - 1 - port) * self.width
-
-    def bits(self) -> str:
-        return super().bits()[self._start : self._start + self.width]
+        self._all_bits = self.bits
+        self.bits = lambda: self._all_bits()[self._start : self._start + self.width]
 
     def _write(self, value: int) -> None:
         # A write is not seen at once, so two ports that write in one step would undo each other.
         driven = _driven_slices.setdefault(self.handle, {})
         driven[self._start] = f"{value:0{self.width}b}"
-        bits = [bit if bit == "1" else "0" for bit in super().bits()]
+        bits = [bit if bit == "1" else "0" for bit in self._all_bits()]
         for start, part in driven.items():
             bits[start : start + len(part)] = part
         self.handle.value = int("".join(bits), 2)

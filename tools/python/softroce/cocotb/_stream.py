@@ -98,7 +98,7 @@ class Stream(Bus):
         return self._is_ready and not self._is_valid and not self._arriving
 
     def sample(self) -> bytes | None:
-        self._is_valid, was_ready = self._valid.is_high(), self._is_ready
+        self._is_valid, was_ready = "1" in self._valid.bits(), self._is_ready
         if self._can_stall:
             self._set_ready(not next(self._stalls))
         if not self._is_valid:
@@ -108,14 +108,16 @@ class Stream(Bus):
         # A missing start is no error: LiteX streams have `first`, and many never set it.
         if self._arriving and self._first is not None and self._first.is_high():
             raise BusError(f"{self._first.name} starts a frame, but the {len(self._arriving)} bytes before had no end")
-        is_last = self._last is not None and self._last.number() == 1
+        is_last = self._last is not None and self._last.bits() != "0" and self._last.number() == 1
         self._arriving += self._read_lanes(is_last)
-        self._is_marked_bad |= self._error is not None and self._error.is_high()
+        if self._error is not None and self._error.is_high():
+            self._is_marked_bad = True
         return self._end_frame() if is_last else None
 
     def _read_lanes(self, is_last: bool) -> bytes:
-        lanes, bits, kept = self._lanes, self._data.bits(), self._kept_lanes(is_last)
-        if kept == (1 << lanes) - 1:
+        lanes, bits = self._lanes, self._data.bits()
+        is_full = not is_last if self._keep is None else not self._keep.bits().strip("1")
+        if is_full or (kept := self._kept_lanes(is_last)) == (1 << lanes) - 1:
             return self._data.parse(bits).to_bytes(lanes, "big" if self._is_high_first else "little")
         # A lane that is not kept may hold X.
         places = [8 * (lanes - 1 - lane) for lane in range(lanes) if kept >> lane & 1]
@@ -165,12 +167,18 @@ class Stream(Bus):
                 signal.drive(0)
 
     def drive(self, frame: bytes) -> Iterator[None]:
-        for start in range(0, len(frame), self._lanes):
+        lanes, was_middle = self._lanes, False
+        for start in range(0, len(frame), lanes):
             # Without `last`, a pause would end the frame.
-            while (start == 0 or self._last is not None) and next(self._stalls):
+            while self._can_stall and (start == 0 or self._last is not None) and next(self._stalls):
+                was_middle = False
                 self.idle()
                 yield
-            self._drive_beat(frame[start : start + self._lanes], start == 0, start + self._lanes >= len(frame))
+            beat, is_first, is_last = frame[start : start + lanes], start == 0, start + lanes >= len(frame)
+            self._data.drive(int.from_bytes(beat.ljust(lanes, b"\0"), "big" if self._is_high_first else "little"))
+            if is_last or not was_middle:
+                self._drive_controls(len(beat), is_first, is_last)
+            was_middle = not is_first
             yield
             waited = 0
             while self._ready is not None and not self._ready.is_high():
@@ -182,9 +190,8 @@ class Stream(Bus):
             self.idle()
             yield
 
-    def _drive_beat(self, beat: bytes, is_first: bool, is_last: bool) -> None:
-        lanes, count = self._lanes, len(beat)
-        self._data.drive(int.from_bytes(beat.ljust(lanes, b"\0"), "big" if self._is_high_first else "little"))
+    def _drive_controls(self, count: int, is_first: bool, is_last: bool) -> None:
+        lanes = self._lanes
         self._valid.drive(1)
         for signal, value in (
             (self._first, is_first),
