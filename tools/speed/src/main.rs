@@ -6,9 +6,14 @@ mod check;
 mod devices;
 mod engine;
 mod guests;
+mod mpi;
 mod network;
 mod process;
+mod programs;
 mod responder;
+mod rsockets;
+mod setup;
+mod simulators;
 mod stock;
 mod table;
 mod tcp;
@@ -28,6 +33,16 @@ enum Benchmark {
     Host,
     /// The same across a veth pair
     Veth,
+    /// Open MPI's allreduce under softroce run, beside the same over TCP
+    Mpi,
+    /// Stock rstream on rsockets, beside the same on TCP
+    Rsockets,
+    /// Starting, connecting, registering and the C library's calls under softroce run
+    Setup,
+    /// A design in Verilator with the DPI adapter and with the cable, beside the design alone
+    Dpi,
+    /// The same in Icarus with cocotb. python3 must have our package, with cocotb 2
+    Cocotb,
     /// WRITE, READ and SEND between two devices, beside bare frames
     Frames,
     /// The same with segmentation offload, beside iperf3 and ucx_perftest
@@ -72,7 +87,7 @@ fn main() -> Result<()> {
         "a debug build measures nothing: add --release"
     );
     if !network::is_isolated() {
-        let build = "build --release --quiet -p softroce -p softroce-speed";
+        let build = "build --release --quiet -p softroce -p softroce-dpi -p softroce-speed";
         process::output(Command::new(env!("CARGO")).args(build.split(' ')))?;
         return network::run_isolated();
     }
@@ -84,6 +99,11 @@ fn main() -> Result<()> {
         match benchmark {
             Benchmark::Host => stock::on_one_host(&network, &mut table)?,
             Benchmark::Veth => stock::across_veth(&network, &mut table)?,
+            Benchmark::Mpi => mpi::measure(&mut table)?,
+            Benchmark::Rsockets => rsockets::measure(&mut table)?,
+            Benchmark::Setup => setup::measure(&mut table)?,
+            Benchmark::Dpi => simulators::dpi(&mut table)?,
+            Benchmark::Cocotb => simulators::cocotb(&mut table)?,
             Benchmark::Frames => devices::beside_bare_frames(&network, &mut table)?,
             Benchmark::Offload => devices::beside_tcp(&network, &mut table)?,
             Benchmark::Latency => devices::latency(&network, &mut table)?,
