@@ -3,17 +3,29 @@
 use std::time::Duration;
 
 use super::phy::{self, Phy};
-use crate::capture::packets::{Event, Framing, Keep, Row, Shape};
+use crate::capture::packets::{Event, Framing, Keep, PerByte, Row, Shape};
 
 /// The value of a signal.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Word {
     /// From the most significant down.
-    pub bytes: Vec<u8>,
+    pub bytes: PerByte<u8>,
     /// Which of them are X or Z.
     pub unknown: Vec<usize>,
     /// It was printed as a negative number, so the bits above its width are set.
     pub negative: bool,
+}
+
+impl Word {
+    #[inline]
+    pub fn zero(len: usize) -> Word {
+        let mut bytes = PerByte::from_buf([0; _]);
+        bytes.resize(len, 0);
+        Word {
+            bytes,
+            ..Word::default()
+        }
+    }
 }
 
 /// The value of a signal of one bit.
@@ -103,6 +115,7 @@ impl KeepField {
                 rest
             }));
         }
+        let bytes = &bytes[..];
         let bit = |bit: usize| bytes[len - 1 - bit / 8] >> (bit % 8) & 1 == 1;
         if !negative && (lanes..8 * len).any(bit) {
             return None;
@@ -193,7 +206,7 @@ impl Segment {
             let word = values.word(field).ok_or(field.column)?;
             row.unknown
                 .extend(word.unknown.iter().map(|index| index + row.bytes.len()));
-            row.bytes.extend(word.bytes);
+            row.bytes.extend_from_slice(&word.bytes);
         }
         let Some(keep) = self.keep.filter(|keep| values.has(keep.column)) else {
             return Ok(Some(row));

@@ -1,5 +1,7 @@
 //! What the name of a signal says about it.
 
+use std::sync::LazyLock;
+
 /// A column of a table, or a variable of a waveform.
 #[derive(Clone, Debug, Default)]
 pub struct Signal {
@@ -73,7 +75,7 @@ const SIDES: [&str; 17] = [
 
 impl Role {
     pub fn of(name: &str) -> Option<Role> {
-        Name::parse(split_range(name).0).map(|name| name.role)
+        Keyword::last_in(split_range(name).0).map(|keyword| keyword.role)
     }
 
     /// Whether a signal of this many bits can have the role.
@@ -97,24 +99,74 @@ pub struct Name {
     pub has_suffix: bool,
 }
 
-impl Name {
-    /// The last keyword counts, and of two in one place the longer.
-    pub fn parse(name: &str) -> Option<Name> {
-        let lower = name.to_ascii_lowercase();
-        let leaf = lower.rfind('/').map_or(0, |slash| slash + 1);
-        let keywords = KEYWORDS
-            .iter()
-            .flat_map(|&(role, words)| words.iter().map(move |&word| (role, word)));
-        let found = keywords.filter_map(|(role, word)| {
-            let at = leaf + lower[leaf..].rfind(word)?;
-            let rest = &lower[at + word.len()..];
-            // LBUS has `datain0` and `eopout3`.
-            let rest = (rest.strip_prefix("in").or(rest.strip_prefix("out"))).unwrap_or(rest);
-            let is_word = !rest.starts_with(char::is_alphabetic);
-            is_word.then_some((at, role, word, name.len() - rest.len()))
+/// Where a name has one of the [`KEYWORDS`].
+struct Keyword {
+    role: Role,
+    word: &'static str,
+    at: usize,
+    end: usize,
+}
+
+/// One bit for each letter that a text has, in either case.
+const fn letters(mut text: &[u8]) -> u32 {
+    let mut set = 0;
+    while let [byte, rest @ ..] = text {
+        (set, text) = (
+            set | (byte.is_ascii_alphabetic() as u32) << (*byte & 31),
+            rest,
+        );
+    }
+    set
+}
+
+impl Keyword {
+    /// Of two in one place, the longer.
+    fn last_in(name: &str) -> Option<Keyword> {
+        /// A log has names on every line, and their letters rule out most keywords.
+        static WITH_LETTERS: LazyLock<Vec<(u32, Role, &str)>> = LazyLock::new(|| {
+            let of_role = |&(role, words): &(Role, &'static [&str])| {
+                (words.iter()).map(move |word| (letters(word.as_bytes()), role, *word))
+            };
+            KEYWORDS.iter().flat_map(of_role).collect()
         });
-        let (at, role, keyword, end) =
-            found.max_by_key(|&(at, _, word, end)| (end, word.len(), at))?;
+        let leaf = name
+            .bytes()
+            .rposition(|byte| byte == b'/')
+            .map_or(0, |at| at + 1);
+        let (bytes, absent) = (name.as_bytes(), !letters(name.as_bytes()));
+        let has = |at: usize, word: &str| {
+            (bytes.get(at..at + word.len()))
+                .is_some_and(|it| it.eq_ignore_ascii_case(word.as_bytes()))
+        };
+        let possible = WITH_LETTERS.iter().filter(|(set, ..)| set & absent == 0);
+        let found = possible.filter_map(|&(_, role, word)| {
+            let at = (leaf..bytes.len()).rfind(|&at| has(at, word))?;
+            // LBUS has `datain0` and `eopout3`.
+            let side = ["in", "out"]
+                .into_iter()
+                .find(|side| has(at + word.len(), side));
+            let end = at + word.len() + side.map_or(0, str::len);
+            let is_word = !name[end..].starts_with(char::is_alphabetic);
+            is_word.then_some(Keyword {
+                role,
+                word,
+                at,
+                end,
+            })
+        });
+        found.max_by_key(|it| (it.end, it.word.len(), it.at))
+    }
+}
+
+impl Name {
+    /// The last keyword counts.
+    pub fn parse(name: &str) -> Option<Name> {
+        let Keyword {
+            role,
+            word: keyword,
+            at,
+            end,
+        } = Keyword::last_in(name)?;
         let (mut stem, suffix) = (words(&name[..at]), words(&name[end..]));
         stem.pop_if(|word| word == "t");
         // GMII's names hold the direction.

@@ -352,6 +352,25 @@ struct Ending {
 impl Stream {
     fn push(&mut self, row: &Row, layout: Layout, framing: Framing) {
         let at = self.bytes.len();
+        if !layout.append_whole(row, &mut self.bytes) {
+            self.append_part(row, layout, framing);
+        }
+        if self.bytes.len() == at {
+            return;
+        }
+        self.marks.push(Mark {
+            at,
+            line: row.line,
+            time: row.time,
+            after_pause: self.paused,
+            after_loss: self.lost,
+            may_be_padded: row.may_be_padded,
+        });
+        (self.paused, self.lost) = (self.bytes.len() - at < row.bytes.len(), false);
+    }
+
+    fn append_part(&mut self, row: &Row, layout: Layout, framing: Framing) {
+        let at = self.bytes.len();
         let mut bytes: Vec<_> = layout.bytes(row).collect();
         // Without tkeep, unknown lanes at the end of a word are the ones that were not driven.
         let (kept, may_end) = (bytes.len(), row.last || framing != Framing::Signal);
@@ -367,20 +386,8 @@ impl Stream {
         if bytes.len() < kept {
             self.unknown.add(at + bytes.len(), row.line, true);
         }
-        if bytes.is_empty() {
-            return;
-        }
         self.bytes
             .extend(bytes.iter().map(|byte| byte.unwrap_or(0)));
-        self.marks.push(Mark {
-            at,
-            line: row.line,
-            time: row.time,
-            after_pause: self.paused,
-            after_loss: self.lost,
-            may_be_padded: row.may_be_padded,
-        });
-        (self.paused, self.lost) = (bytes.len() < row.bytes.len(), false);
     }
 
     fn row_of(&self, at: usize) -> usize {

@@ -165,6 +165,25 @@ impl Layout {
             .reduce(|a, b| format!("{a}; {b}"))
     }
 
+    /// Appends the usual row, whose bytes are all valid and known. Returns whether it is one.
+    #[inline]
+    pub fn append_whole(self, row: &Row, out: &mut Vec<u8>) -> bool {
+        let bytes = &row.bytes[..];
+        let is_whole = row.unknown.is_empty()
+            && match &row.keep {
+                None => true,
+                Some(Keep::Count(count)) => *count >= bytes.len(),
+                Some(Keep::Mask(bits)) => bits.iter().all(|&bit| bit),
+            };
+        match self.order {
+            _ if !is_whole => {}
+            Order::AsPrinted => out.extend_from_slice(bytes),
+            Order::RowReversed => out.extend(bytes.iter().rev()),
+            order => out.extend((0..bytes.len()).map(|at| bytes[order.printed_index(at, row)])),
+        }
+        is_whole
+    }
+
     /// The valid bytes of a row in wire order; `None` for one that the simulator did not know.
     pub fn bytes(self, row: &Row) -> impl Iterator<Item = Option<u8>> {
         let len = row.bytes.len();

@@ -12,7 +12,7 @@ mod unknown;
 
 pub use assemble::{Assembler, Packet};
 pub use layout::Layout;
-pub use row::{Event, Framing, Keep, Row};
+pub use row::{Event, Framing, Keep, PerByte, Row};
 pub use score::{are_lanes_reversed, is_misread};
 pub use trial::{Shape, Trial, best_layout, rows, try_layout};
 

@@ -2,6 +2,11 @@
 
 use std::time::Duration;
 
+use smallvec::SmallVec;
+
+/// One item for each byte of a line or a beat. The usual ones are short, and need no allocation.
+pub type PerByte<T> = SmallVec<[T; 16]>;
+
 /// The bytes of one line or bus beat, from left to right as printed.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Row {
@@ -10,7 +15,7 @@ pub struct Row {
     pub time: Option<Duration>,
     /// 1 for the received direction of a log that has both.
     pub stream: usize,
-    pub bytes: Vec<u8>,
+    pub bytes: PerByte<u8>,
     /// Bytes in each printed word.
     pub group: usize,
     /// Which bytes were printed as X or Z.
@@ -25,7 +30,7 @@ pub struct Row {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Keep {
     /// From bit 0 up.
-    Mask(Vec<bool>),
+    Mask(PerByte<bool>),
     Count(usize),
 }
 

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use super::run::Run;
 use super::syntax::{commonest, other_line};
-use super::tokens::{Run, Token, is_ruler, timestamp, tokens};
+use super::tokens::{Token, is_ruler, timestamp, tokens};
 use crate::capture::packets::{Event, Row};
 
 /// A run this long is data whatever words stand beside it.

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::syntax::commonest;
 use super::table::{Cells, Sample, Table, level, numbers};
-use super::tokens::{is_unknown, split_radix};
+use super::tokens::{is_unknown, split_radix, tokens};
 use crate::capture::bus::{Bus, Field, KeepField, KeepKind, MAX_LANES, Protocol, Segment};
 use crate::capture::packets::Keep;
 
@@ -116,7 +116,7 @@ pub fn keep_field(column: usize, rows: &Rows<'_>, lanes: usize) -> Option<KeepFi
 
 /// Every way to see a bus with control signals in these lines, the likelier first.
 pub fn candidates(lines: &[&str], lanes: Option<usize>) -> Vec<Table> {
-    let mut rows: Vec<_> = lines.iter().map(|line| numbers(line)).collect();
+    let mut rows: Vec<_> = lines.iter().map(|line| numbers(&tokens(line))).collect();
     let weight = |row: &[&str]| row.iter().map(|cell| cell.len()).sum::<usize>() - 1;
     let count = commonest(rows.iter().map(|row| (row.len(), weight(row)))).unwrap_or(0);
     if count > MAX_COLUMNS {
@@ -155,6 +155,7 @@ pub fn candidates(lines: &[&str], lanes: Option<usize>) -> Vec<Table> {
                 buses: vec![Bus::unnamed(protocol, segment, description)],
                 window: None,
                 clock: None,
+                roles: Default::default(),
             });
         };
         let others = fields[span.end..]

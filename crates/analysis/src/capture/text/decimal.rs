@@ -1,7 +1,7 @@
 //! Bytes in decimal: a list as Python, NumPy, Rust, Go, Java or MATLAB prints it, or a row of CSV.
 
 use super::syntax::other_line;
-use super::tokens::{timestamp, tokens};
+use super::tokens::{TIMESTAMP_REACH, first_tokens, timestamp, tokens};
 use crate::capture::packets::{Event, Row};
 
 /// So many numbers are data whatever words stand beside them.
@@ -11,7 +11,7 @@ const CLOSING: [char; 3] = [']', '}', ')'];
 
 /// Java's bytes are signed, and NumPy's may be floats.
 fn byte(word: &str) -> Option<u8> {
-    let value = match word.contains('.') {
+    let value = match word.bytes().any(|byte| byte == b'.') {
         true => word.parse::<f64>().ok().filter(|it| it.fract() == 0.0)? as i16,
         false => word.parse().ok()?,
     };
@@ -53,7 +53,13 @@ fn lists(text: &str) -> Vec<Vec<&str>> {
         let numbers = &behind[first..=last];
         // A short one is the rest of a wrapped list, unless it is an index or a length.
         let is_rest = numbers.len() == words.len() && !is_enclosed && !is_prefix;
-        if is_rest || numbers.iter().filter(|word| is_number(word)).count() >= SURE_LEN {
+        if is_rest
+            || numbers
+                .iter()
+                .filter(|word| is_number(word))
+                .nth(SURE_LEN - 1)
+                .is_some()
+        {
             lists.push(numbers.to_vec());
         }
     }
@@ -73,15 +79,15 @@ pub fn fits(lines: &[&str]) -> bool {
 }
 
 pub fn read(line: u64, text: &str, events: &mut Vec<Event>) {
-    let (lists, tokens) = (lists(text), tokens(text));
+    let (lists, first) = (lists(text), first_tokens(text, TIMESTAMP_REACH));
     if text.trim() == "*" {
         return events.push(Event::unused(
             line,
             "`*` stands for lines that were left out; give od -v",
         ));
     }
-    if lists.is_empty() && !(tokens.len() == 1 && text.starts_with('0')) {
-        return events.push(other_line(line, &tokens));
+    if lists.is_empty() && !(first.len() == 1 && text.starts_with('0')) {
+        return events.push(other_line(line, &tokens(text)));
     }
     if text.contains(OPENING) {
         events.push(Event::Pause);
@@ -95,7 +101,7 @@ pub fn read(line: u64, text: &str, events: &mut Vec<Event>) {
         events.push(match bytes.collect() {
             Ok(bytes) => Event::Row(Row {
                 line,
-                time: timestamp(&tokens),
+                time: timestamp(&first),
                 bytes,
                 group: 1,
                 ..Row::default()

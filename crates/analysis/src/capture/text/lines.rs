@@ -19,6 +19,7 @@ pub struct Line {
 
 impl Line {
     /// The text behind a comment sign, if the line begins with one.
+    #[inline]
     pub fn commented(&self) -> Option<&str> {
         let text = self.text.trim_start();
         ["#", "//", "-- "]
@@ -72,7 +73,7 @@ impl Lines {
         let mut window = 256;
         let len = loop {
             let bytes = source.peek(window)?;
-            match bytes.iter().position(|byte| b"\r\n".contains(byte)) {
+            match memchr::memchr2(b'\r', b'\n', bytes) {
                 Some(len) => break len,
                 None if bytes.is_empty() => return Ok(None),
                 None if bytes.len() < window => break bytes.len(),
@@ -84,7 +85,7 @@ impl Lines {
                 }
             }
         };
-        let text = clean(String::from_utf8_lossy(source.take(len)).into_owned());
+        let text = clean(source.take(len));
         let end_len = match source.peek(3)? {
             b"\r\r\n" => 3,
             b"\n\r\n" => 1,
@@ -98,13 +99,15 @@ impl Lines {
 }
 
 /// Drops colour codes and invisible characters, and makes odd spaces and digits plain.
-fn clean(text: String) -> String {
-    if text
-        .bytes()
-        .all(|byte| byte == b'\t' || (b' '..=b'~').contains(&byte))
+fn clean(bytes: &[u8]) -> String {
+    // With no early exit, this takes many bytes at a time.
+    let is_plain = |all, byte: &u8| all & ((*byte == b'\t') | (b' '..=b'~').contains(byte));
+    if bytes.iter().fold(true, is_plain)
+        && let Ok(text) = str::from_utf8(bytes)
     {
-        return text;
+        return text.to_owned();
     }
+    let text = String::from_utf8_lossy(bytes);
     let plain = |c: char| match c {
         '\t' => Some(c),
         '\u{feff}' | '\u{200b}'..='\u{200f}' => None,

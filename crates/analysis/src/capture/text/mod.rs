@@ -11,6 +11,7 @@ mod guess;
 mod lines;
 mod offsets;
 mod refusal;
+mod run;
 mod signals;
 mod syntax;
 mod table;
@@ -98,14 +99,13 @@ fn collect(
         let line = line?;
         let text = syntax::content(&line, hash_is_prefix);
         events.extend(text.is_none().then(|| syntax::comment(&line)));
-        let cycle =
-            text.and_then(|text| Some((text, table.cycle(line.number, text, &mut events)?)));
+        let cycle = text.and_then(|text| table.cycle(line.number, text, &mut events));
         let mut has_data = events.iter().any(Event::is_data);
         for event in events.drain(..) {
             (0..table.buses.len()).try_for_each(|bus| collector.tell(bus, &event))?;
         }
-        if let Some((text, cells)) = cycle {
-            let (sample, moment) = table.sample(line.number, text, &cells);
+        if let Some((cells, moment)) = cycle {
+            let sample = table.sample(&cells);
             for bus in 0..table.buses.len() {
                 has_data |= collector.read(bus, &sample, moment)?;
             }

@@ -3,8 +3,9 @@
 
 use std::time::Duration;
 
+use super::run::Run;
 use super::syntax::other_line;
-use super::tokens::{Run, Token, split_radix, timestamp, tokens};
+use super::tokens::{Token, split_radix, timestamp, tokens};
 use crate::capture::packets::MAX_ROWS_PACKET_LEN;
 use crate::capture::packets::{Event, Row};
 
@@ -105,7 +106,7 @@ fn undo_octal(run: Run) -> Run {
     };
     match run.bytes.chunks(3).map(word).collect::<Option<Vec<_>>>() {
         Some(words) => Run {
-            bytes: words.concat(),
+            bytes: words.concat().into(),
             group: 2,
             ..run
         },
@@ -177,12 +178,12 @@ impl OffsetDump {
     }
 
     fn go_on(&mut self, line: u64, next: &Candidate<'_>, events: &mut Vec<Event>) {
-        self.radixes = self
-            .radixes
-            .iter()
-            .copied()
-            .filter(|&radix| self.follows_in(next, radix))
-            .collect();
+        if self.radixes.len() > 1 {
+            let radixes = self.radixes.iter().copied();
+            self.radixes = radixes
+                .filter(|&radix| self.follows_in(next, radix))
+                .collect();
+        }
         let distance = self
             .distance(next.offset, self.radixes[0])
             .unwrap_or(self.len);
@@ -234,7 +235,7 @@ impl OffsetDump {
         self.last_row = Row {
             line,
             time,
-            bytes: run.bytes.clone(),
+            bytes: run.bytes[..].into(),
             group: run.group,
             first,
             ..Row::default()

@@ -1,9 +1,11 @@
 //! Finds buses by the names of their signals, in a header row or on every line.
 
+use rustc_hash::FxHashMap;
+
 use super::columns::{data_field, keep_field};
 use super::lines::Line;
 use super::table::{Cells, Table, level, split};
-use super::tokens::tokens;
+use super::tokens::{Token, tokens};
 use crate::capture::bus::{
     self, Bus, ClockFit, Edges, Field, Fields, KeepField, KeepKind, Role, Signal, Source,
     split_range,
@@ -12,31 +14,32 @@ use crate::capture::{Error, Options};
 
 const MAX_COLUMNS: usize = 4096;
 const MAX_LABELS: usize = 128;
+const MAX_REMEMBERED_LEN: usize = 256;
 
 fn radix(cell: &str) -> Option<u32> {
-    let word = cell
-        .trim_end_matches('.')
-        .rsplit([' ', '-'])
-        .next()?
-        .to_ascii_lowercase();
-    match word.as_str() {
-        "hex" | "hexadecimal" => Some(16),
-        "binary" | "bin" => Some(2),
-        "octal" => Some(8),
-        "unsigned" | "signed" | "decimal" => Some(10),
-        _ => None,
-    }
+    const NAMES: [(&str, u32); 8] = [
+        ("hex", 16),
+        ("hexadecimal", 16),
+        ("binary", 2),
+        ("bin", 2),
+        ("octal", 8),
+        ("unsigned", 10),
+        ("signed", 10),
+        ("decimal", 10),
+    ];
+    let word = cell.trim_end_matches('.').rsplit([' ', '-']).next()?;
+    let found = NAMES
+        .iter()
+        .find(|(name, _)| word.eq_ignore_ascii_case(name));
+    found.map(|&(_, radix)| radix)
 }
 
 /// Vivado's second row, which says how each column is printed.
 pub fn is_radix_row(cells: &[&str]) -> bool {
     let is_word = |cell: &&&str| !cell.starts_with(|c: char| c.is_ascii_digit());
-    2 * cells
-        .iter()
-        .filter(is_word)
-        .filter_map(|cell| radix(cell))
-        .count()
-        > cells.len()
+    let words = || cells.iter().filter(is_word);
+    2 * words().count() > cells.len()
+        && 2 * words().filter_map(|cell| radix(cell)).count() > cells.len()
 }
 
 /// The table under the first row of names that includes a bus.
@@ -79,15 +82,37 @@ fn is_data(name: &str, options: &Options) -> bool {
     Role::of(name) == Some(Role::Data) || options.buses.iter().any(|choice| choice.wires(name))
 }
 
+/// The roles of recent words, since a log has the same on every line.
+#[derive(Clone, Debug, Default)]
+pub struct Roles(FxHashMap<Box<str>, Option<Role>>);
+
+impl Roles {
+    fn of(&mut self, word: &str) -> Option<Role> {
+        if let Some(&role) = self.0.get(word) {
+            return role;
+        }
+        if self.0.len() == MAX_COLUMNS {
+            self.0.clear();
+        }
+        let role = Role::of(word);
+        self.0
+            .extend((word.len() <= MAX_REMEMBERED_LEN).then(|| (word.into(), role)));
+        role
+    }
+}
+
 /// The signals named on a line such as `tdata=0x12 tkeep: ff tlast`, with their values.
-pub fn labelled_values(text: &str) -> Vec<(&str, &str)> {
-    let tokens = tokens(text);
+pub fn labelled_values<'a>(
+    text: &str,
+    tokens: &[Token<'a>],
+    roles: &mut Roles,
+) -> Vec<(&'a str, &'a str)> {
     let labels = tokens
         .iter()
         .enumerate()
         .filter(|(_, token)| token.digits == 0);
     let pairs = labels.filter_map(|(index, token)| {
-        let role = Role::of(token.text)?;
+        let role = roles.of(token.text)?;
         let range_words = if text[token.end()..].starts_with('[') {
             2
         } else {
@@ -95,8 +120,8 @@ pub fn labelled_values(text: &str) -> Vec<(&str, &str)> {
         };
         let value = tokens
             .get(index + 1 + range_words)
-            .map(|value| value.text)
-            .filter(|value| Role::of(value).is_none());
+            .filter(|value| value.digits > 0 || roles.of(value.text).is_none())
+            .map(|value| value.text);
         Some((token.text, value.or((role != Role::Data).then_some("1"))?))
     });
     pairs.collect()
@@ -105,7 +130,11 @@ pub fn labelled_values(text: &str) -> Vec<(&str, &str)> {
 /// The table of a dump that names its signals on every line.
 pub fn labelled(lines: &[&str], options: &Options) -> Result<Option<Table>, Error> {
     let mut names: Vec<&str> = Vec::new();
-    for values in lines.iter().map(|line| labelled_values(line)) {
+    let mut roles = Roles::default();
+    for values in lines
+        .iter()
+        .map(|line| labelled_values(line, &tokens(line), &mut roles))
+    {
         let is_beat = values.iter().any(|(name, value)| {
             is_data(name, options) && value.contains(|c: char| c.is_ascii_digit())
         });
@@ -214,6 +243,7 @@ fn table(
         buses,
         window: names.iter().position(is_window),
         clock: clock.map(|column| (column, false)),
+        roles: Roles::default(),
     }))
 }
 

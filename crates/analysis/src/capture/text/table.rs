@@ -1,8 +1,8 @@
 //! Dumps with one bus beat a line, once it is known which column is which signal.
 
-use super::signals::{is_radix_row, labelled_values};
+use super::signals::{Roles, is_radix_row, labelled_values};
 use super::syntax::other_line;
-use super::tokens::{Token, is_unknown, split_radix, timestamp, tokens};
+use super::tokens::{Token, hex_value, is_unknown, split_radix, timestamp, tokens};
 use crate::capture::bus::{Bus, Field, Level, Moment, Role, Values, Word};
 use crate::capture::packets::Event;
 
@@ -24,12 +24,29 @@ pub enum Cells {
 impl Cells {
     /// The cells, if the line has the table's shape.
     pub fn of<'a>(&self, text: &'a str) -> Option<Vec<&'a str>> {
+        self.among(text, &self.words(text), &mut Roles::default())
+    }
+
+    /// A table under a header has no use for them.
+    fn words<'a>(&self, text: &'a str) -> Vec<Token<'a>> {
+        match self {
+            Self::Separated { .. } => Vec::new(),
+            _ => tokens(text),
+        }
+    }
+
+    fn among<'a>(
+        &self,
+        text: &'a str,
+        words: &[Token<'a>],
+        roles: &mut Roles,
+    ) -> Option<Vec<&'a str>> {
         match self {
             Self::Separated {
                 separator, header, ..
             } => Some(split(text, *separator)).filter(|cells| cells.len() == header.len()),
             Self::Labelled(names) => {
-                let values = labelled_values(text);
+                let values = labelled_values(text, words, roles);
                 let value = |name: &String| {
                     values
                         .iter()
@@ -42,19 +59,29 @@ impl Cells {
                         .collect()
                 })
             }
-            Self::Numbers { count } => Some(numbers(text)).filter(|cells| cells.len() == *count),
+            Self::Numbers { count } => Some(numbers(words)).filter(|cells| cells.len() == *count),
         }
     }
 }
 
+#[inline]
+fn trimmed(cell: &str) -> &str {
+    let is_wrapping = |c: char| matches!(c, ' ' | '\t' | '"' | '\'' | '=');
+    let ends = [cell.bytes().next(), cell.bytes().next_back()];
+    match ends
+        .into_iter()
+        .flatten()
+        .any(|byte| is_wrapping(byte.into()))
+    {
+        true => cell.trim_matches(is_wrapping),
+        false => cell,
+    }
+}
+
+/// The separator is ASCII.
 pub fn split(text: &str, separator: Option<char>) -> Vec<&str> {
     let Some(separator) = separator else {
         return text.split_whitespace().collect();
-    };
-    let mut quoted = false;
-    let ends_cell = |c: char| {
-        quoted ^= c == '"';
-        c == separator && !quoted
     };
     // A spreadsheet that found no columns quotes the whole line.
     let whole = text
@@ -62,18 +89,22 @@ pub fn split(text: &str, separator: Option<char>) -> Vec<&str> {
         .strip_prefix('"')
         .and_then(|rest| rest.strip_suffix('"'));
     let text = whole.filter(|inner| !inner.contains('"')).unwrap_or(text);
-    let mut cells: Vec<_> = text
-        .split(ends_cell)
-        .map(|cell| cell.trim_matches([' ', '\t', '"', '\'', '=']))
-        .collect();
+    let (mut cells, mut start, mut quoted) = (Vec::with_capacity(16), 0, false);
+    for (at, byte) in text.bytes().enumerate() {
+        quoted ^= byte == b'"';
+        if char::from(byte) == separator && !quoted {
+            cells.push(trimmed(&text[start..at]));
+            start = at + 1;
+        }
+    }
+    cells.push(trimmed(&text[start..]));
     while cells.last() == Some(&"") {
         cells.pop();
     }
     cells
 }
 
-pub fn numbers(text: &str) -> Vec<&str> {
-    let tokens = tokens(text);
+pub fn numbers<'a>(tokens: &[Token<'a>]) -> Vec<&'a str> {
     let is_last = |token: &Token<'_>| Role::of(token.text) == Some(Role::Last);
     let last = if tokens
         .iter()
@@ -83,11 +114,13 @@ pub fn numbers(text: &str) -> Vec<&str> {
     } else {
         "0"
     };
-    let values: Vec<_> = tokens
-        .iter()
-        .filter(|token| token.is_value())
-        .map(|token| token.text)
-        .collect();
+    let mut values = Vec::with_capacity(tokens.len() + 1);
+    values.extend(
+        tokens
+            .iter()
+            .filter(|token| token.is_value())
+            .map(|token| token.text),
+    );
     let mut cells = match values[..] {
         [word] => unpack(word).map_or(values, Vec::from),
         _ => values,
@@ -151,6 +184,9 @@ impl Values for Sample<'_> {
 
 /// A one-bit signal. One that is unknown or not printed is low.
 pub fn level(cell: &str) -> Option<bool> {
+    if let [bit @ (b'0' | b'1')] = cell.as_bytes() {
+        return Some(*bit == b'1');
+    }
     let digits = split_radix(cell).0;
     let digits = digits
         .split_once(['.', ','])
@@ -176,7 +212,19 @@ fn parse_number(cell: &str, radix: u32, len: usize) -> Option<Word> {
     if digits.is_empty() || digits.len() > 16 * len + 64 {
         return None;
     }
-    let (mut bytes, mut unknown) = (vec![0; len], Vec::new());
+    let is_hex = |all, digit: u8| all & digit.is_ascii_hexdigit();
+    if radix == 16 && digits.len() == 2 * len && digits.bytes().fold(true, is_hex) {
+        let mut word = Word::zero(len);
+        for (byte, &[high, low]) in word.bytes.iter_mut().zip(digits.as_bytes().as_chunks().0) {
+            *byte = hex_value(high) << 4 | hex_value(low);
+        }
+        return Some(word);
+    }
+    let Word {
+        mut bytes,
+        mut unknown,
+        ..
+    } = Word::zero(len);
     let digits = digits.chars().filter(|&c| c != '_');
     if let 2 | 16 = radix {
         for (digit, bit) in digits.rev().zip((0..).step_by(radix.ilog2() as usize)) {
@@ -227,16 +275,16 @@ pub struct Table {
     pub window: Option<usize>,
     /// The column of the clock, where a cycle has several rows, and whether it was low last.
     pub clock: Option<(usize, bool)>,
+    pub roles: Roles,
 }
 
 impl Table {
     /// Reads the first bus.
     pub fn read(&mut self, line: u64, text: &str, events: &mut Vec<Event>) {
-        let Some(cells) = self.cycle(line, text, events) else {
-            return;
-        };
-        let (sample, moment) = self.sample(line, text, &cells);
-        self.buses[0].read(&sample, moment, events);
+        if let Some((cells, moment)) = self.cycle(line, text, events) {
+            let sample = self.sample(&cells);
+            self.buses[0].read(&sample, moment, events);
+        }
     }
 
     /// The cells of a line that stands for a clock cycle. `events` gets what concerns every bus.
@@ -245,23 +293,26 @@ impl Table {
         line: u64,
         text: &'a str,
         events: &mut Vec<Event>,
-    ) -> Option<Vec<&'a str>> {
-        if let Cells::Separated {
-            header_line,
-            separator,
-            header,
-        } = &self.cells
-        {
-            let cells = split(text, *separator);
-            if line == *header_line || is_radix_row(&cells) || cells.is_empty() {
-                return None;
+    ) -> Option<(Vec<&'a str>, Moment)> {
+        let words = self.cells.words(text);
+        let cells = match &self.cells {
+            Cells::Separated {
+                header_line,
+                separator,
+                header,
+            } => {
+                let cells = split(text, *separator);
+                if line == *header_line || is_radix_row(&cells) || cells.is_empty() {
+                    return None;
+                }
+                if cells == *header {
+                    events.push(Event::Interruption);
+                    return None;
+                }
+                (cells.len() == header.len()).then_some(cells)
             }
-            if cells == *header {
-                events.push(Event::Interruption);
-                return None;
-            }
-        }
-        let cells = self.cells.of(text);
+            other => other.among(text, &words, &mut self.roles),
+        };
         let Some(cells) = cells.filter(|cells| !self.is_title(line, text, cells)) else {
             events.push(other_line(line, &tokens(text)));
             return None;
@@ -276,25 +327,25 @@ impl Table {
                 return None;
             }
         }
-        Some(cells)
-    }
-
-    pub fn sample<'a>(&self, line: u64, text: &str, cells: &'a [&'a str]) -> (Sample<'a>, Moment) {
-        let words = match self.cells {
-            Cells::Separated { .. } => Vec::new(),
-            _ => tokens(text),
-        };
         // A testbench often logs both directions into one file.
         let is_rx = |word: &Token<'_>| {
-            (word.text.split(['_', '.', '/'])).any(|part| part.eq_ignore_ascii_case("rx"))
+            let mut parts = word
+                .text
+                .as_bytes()
+                .split(|byte| matches!(byte, b'_' | b'.' | b'/'));
+            word.digits == 0 && parts.any(|part| part.eq_ignore_ascii_case(b"rx"))
         };
         let moment = Moment {
             line,
             time: timestamp(&words),
             stream: usize::from(self.buses.len() == 1 && words.iter().any(is_rx)),
         };
+        Some((cells, moment))
+    }
+
+    pub fn sample<'a>(&self, cells: &'a [&'a str]) -> Sample<'a> {
         let is_labelled = matches!(self.cells, Cells::Labelled(_));
-        (Sample { cells, is_labelled }, moment)
+        Sample { cells, is_labelled }
     }
 
     /// Whether a line has the right number of cells only by chance.

@@ -1,14 +1,12 @@
-//! The words of a line, and the runs of hex among them.
+//! The words of a line, and what they look like.
 
 use std::ops::Range;
 use std::time::Duration;
 
 /// A line with this many hex digits in a row is data to whoever printed it.
-const DATA_DIGITS: usize = 16;
+pub const DATA_DIGITS: usize = 16;
 /// Ethernet, IPv4 and UDP headers take this many characters of base64.
 const BASE64_LEN: usize = 56;
-/// No dump has an ASCII column on longer rows.
-const MAX_ASCII_COLUMN: usize = 64;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Token<'a> {
@@ -21,6 +19,7 @@ pub struct Token<'a> {
 }
 
 impl<'a> Token<'a> {
+    #[inline]
     fn new(text: &'a str, at: usize, is_label: bool) -> Self {
         let (number, radix) = split_radix(text);
         let is_hex = radix.is_none_or(|radix| radix == 16)
@@ -51,11 +50,9 @@ impl<'a> Token<'a> {
 
     /// A number of a simulator, which may have unknown digits.
     pub fn is_value(&self) -> bool {
-        let number = split_radix(self.text).0;
-        !number.is_empty()
-            && number
-                .chars()
-                .all(|c| c.is_ascii_hexdigit() || c == '_' || is_unknown(c))
+        let is_digit = |c: char| c.is_ascii_hexdigit() || c == '_' || is_unknown(c);
+        let number = || Some(split_radix(self.text).0).filter(|number| !number.is_empty());
+        self.digits > 0 || number().is_some_and(|number| number.chars().all(is_digit))
     }
 
     /// Whether it is hex, if the letters that look like digits are taken for them.
@@ -73,11 +70,18 @@ impl<'a> Token<'a> {
     }
 }
 
+/// The value of a hex digit.
+#[inline]
+pub fn hex_value(digit: u8) -> u8 {
+    (digit & 0xf) + 9 * (digit >> 6)
+}
+
 pub fn is_unknown(digit: char) -> bool {
     matches!(digit, 'x' | 'X' | 'z' | 'Z' | 'U')
 }
 
 /// The digits of a C, Verilog or assembler number, and the radix that it states.
+#[inline]
 pub fn split_radix(text: &str) -> (&str, Option<u32>) {
     match text.as_bytes() {
         [b'0' | b'\\', b'x' | b'X', _, ..] if !text[2..].starts_with(is_unknown) => {
@@ -88,11 +92,11 @@ pub fn split_radix(text: &str) -> (&str, Option<u32>) {
         }
         _ => {}
     }
-    let Some((size, rest)) = text.split_once('\'') else {
+    let size_len = text.bytes().take_while(u8::is_ascii_digit).count();
+    let Some(rest) = text[size_len..].strip_prefix('\'') else {
         return (text, None);
     };
     let radix = match rest.as_bytes().first().map(u8::to_ascii_lowercase) {
-        _ if !size.bytes().all(|byte| byte.is_ascii_digit()) => return (text, None),
         Some(b'h') => 16,
         Some(b'd') => 10,
         Some(b'b') => 2,
@@ -101,40 +105,70 @@ pub fn split_radix(text: &str) -> (&str, Option<u32>) {
     (&rest[1..], Some(radix))
 }
 
-fn is_separator(byte: u8) -> bool {
-    matches!(
-        byte,
-        b' ' | b'\t'
-            | b','
-            | b';'
-            | b'"'
-            | b'('
-            | b')'
-            | b'['
-            | b']'
-            | b'{'
-            | b'}'
-            | b'<'
-            | b'>'
-            | b'|'
-            | b'='
-            | b'#'
-    )
+/// What a byte is to the words of a line. A hex digit is none of these.
+mod kind {
+    pub const SEPARATOR: u8 = 1;
+    /// It begins a word.
+    pub const BACKSLASH: u8 = 2;
+    /// A word that has one may be trimmed or split.
+    pub const SIGN: u8 = 4;
+    pub const OTHER: u8 = 8;
+
+    pub static OF: [u8; 256] = {
+        let (mut kinds, mut byte) = ([0; 256], 0);
+        while byte < kinds.len() {
+            kinds[byte] = match byte as u8 {
+                b' ' | b'\t' | b',' | b';' | b'"' | b'|' | b'=' | b'#' => SEPARATOR,
+                b'(' | b')' | b'[' | b']' | b'{' | b'}' | b'<' | b'>' => SEPARATOR,
+                b'\\' => BACKSLASH,
+                b'\'' | b':' | b'-' => SIGN,
+                byte if byte.is_ascii_hexdigit() => 0,
+                _ => OTHER,
+            };
+            byte += 1;
+        }
+        kinds
+    };
 }
 
 pub fn tokens(line: &str) -> Vec<Token<'_>> {
-    let (bytes, mut found, mut at) = (line.as_bytes(), Vec::new(), 0);
-    while at < bytes.len() {
-        if is_separator(bytes[at]) {
+    first_tokens(line, usize::MAX)
+}
+
+/// At least `count` of them, if the line has so many.
+pub fn first_tokens(line: &str, count: usize) -> Vec<Token<'_>> {
+    let (bytes, mut at) = (line.as_bytes(), 0);
+    let kind_at =
+        |at: usize| (bytes.get(at)).map_or(kind::SEPARATOR, |&byte| kind::OF[usize::from(byte)]);
+    // Enough for a row of 16 bytes, with its offset and its characters.
+    let mut found = Vec::with_capacity(24);
+    while at < bytes.len() && found.len() < count {
+        let (mut kinds, mut end) = (kind_at(at), at + 1);
+        if kinds == kind::SEPARATOR {
             at += 1;
             continue;
         }
-        let len = bytes[at + 1..]
-            .iter()
-            .take_while(|&&byte| !is_separator(byte) && byte != b'\\')
-            .count();
-        let end = at + 1 + len;
+        while kind_at(end) & (kind::SEPARATOR | kind::BACKSLASH) == 0 {
+            (kinds, end) = (kinds | kind_at(end), end + 1);
+        }
         let word = &line[at..end];
+        let is_label = is_bracketed(line, at..end)
+            || follows_length_word(&found)
+            || bytes[end..].starts_with(b" :");
+        if kinds & (kind::SIGN | kind::BACKSLASH) == 0 && (kinds == 0 || word.len() > 1) {
+            let is_label = is_label && word.len() <= DATA_DIGITS;
+            found.push(match kinds {
+                0 => Token {
+                    text: word,
+                    at,
+                    digits: word.len(),
+                    is_label,
+                },
+                _ => Token::new(word, at, is_label),
+            });
+            at = end;
+            continue;
+        }
         let is_verilog = split_radix(word).1.is_some() && !word.ends_with('\'');
         let word = if is_verilog {
             word
@@ -145,9 +179,6 @@ pub fn tokens(line: &str) -> Vec<Token<'_>> {
         let word = word.trim_end_matches('\'');
         let is_vhdl_prefix = word.eq_ignore_ascii_case("x") && line[end..].starts_with('"');
         if !matches!(word, "" | "-" | ":" | "\\") && !is_vhdl_prefix {
-            let is_label = is_bracketed(line, at..end)
-                || follows_length_word(&found)
-                || line[end..].starts_with(" :");
             split_word(line, word_at..word_at + word.len(), is_label, &mut found);
         }
         at = end;
@@ -155,17 +186,18 @@ pub fn tokens(line: &str) -> Vec<Token<'_>> {
     found
 }
 
+#[inline]
 fn is_bracketed(line: &str, word: Range<usize>) -> bool {
-    word.len() <= 12
+    matches!(line.as_bytes().get(word.end), Some(b']' | b')'))
+        && word.len() <= 12
         && line[..word.start].trim_end().ends_with(['[', '('])
-        && line[word.end..].starts_with([']', ')'])
 }
 
+#[inline]
 fn follows_length_word(before: &[Token<'_>]) -> bool {
     before.last().is_some_and(|last| {
-        ["len", "length", "size"]
-            .iter()
-            .any(|word| last.text.eq_ignore_ascii_case(word))
+        last.digits == 0
+            && (["len", "length", "size"].iter()).any(|word| last.text.eq_ignore_ascii_case(word))
     })
 }
 
@@ -203,6 +235,7 @@ fn split_word<'a>(line: &'a str, word: Range<usize>, is_label: bool, found: &mut
 
 /// `12:34:56.789`, `12:34:56` or `1700000000.123456`.
 fn clock(word: &str) -> Option<Duration> {
+    word.bytes().find(|byte| matches!(byte, b':' | b'.'))?;
     let word = word.trim_end_matches(':');
     let (whole, fraction) = word.split_once('.').unwrap_or((word, ""));
     let is_decimal = |part: &str| part.bytes().all(|byte| byte.is_ascii_digit());
@@ -219,11 +252,14 @@ fn clock(word: &str) -> Option<Duration> {
     ))
 }
 
+/// So many words may come before a line's timestamp, itself included.
+pub const TIMESTAMP_REACH: usize = 4;
+
 /// The timestamp near the beginning of a line.
 pub fn timestamp(tokens: &[Token<'_>]) -> Option<Duration> {
     tokens
         .iter()
-        .take(4)
+        .take(TIMESTAMP_REACH)
         .filter(|token| token.digits == 0)
         .find_map(|token| clock(token.text))
 }
@@ -264,122 +300,4 @@ pub fn is_ruler(tokens: &[Token<'_>]) -> bool {
         && numbers()
             .zip(0..)
             .all(|(token, index)| u32::from_str_radix(token.text, 16) == Ok(index))
-}
-
-/// Neighbouring hex words of one width, and their bytes as printed.
-#[derive(Debug, Default)]
-pub struct Run {
-    pub tokens: Range<usize>,
-    pub bytes: Vec<u8>,
-    /// Bytes in each word but the last.
-    pub group: usize,
-    /// The rest of the line shows the same bytes as characters.
-    pub has_ascii: bool,
-}
-
-impl Run {
-    /// The run that begins at `first`. With `padded_to`, shorter words have lost leading zeros.
-    pub fn at(line: &str, tokens: &[Token<'_>], first: usize, padded_to: Option<usize>) -> Self {
-        let digits = padded_to
-            .or(tokens.get(first).map(|token| token.digits))
-            .unwrap_or(0);
-        let mut run = Self {
-            tokens: first..first,
-            group: digits / 2,
-            ..Self::default()
-        };
-        for token in tokens.iter().skip(first) {
-            let width = padded_to.unwrap_or(token.digits);
-            let is_short = width < digits;
-            let is_stray_number = is_short && digits > DATA_DIGITS && run.tokens.len() == 1;
-            if !token.is_data() || token.digits > digits || width % 2 == 1 || is_stray_number {
-                break;
-            }
-            if run.is_followed_by_ascii(line, tokens) {
-                break;
-            }
-            let number = split_radix(token.text)
-                .0
-                .chars()
-                .filter_map(|digit| digit.to_digit(16));
-            let nibbles: Vec<u32> = std::iter::repeat_n(0, width - token.digits)
-                .chain(number)
-                .collect();
-            run.bytes
-                .extend(nibbles.chunks(2).map(|pair| (pair[0] << 4 | pair[1]) as u8));
-            run.tokens.end += 1;
-            if is_short {
-                break;
-            }
-        }
-        run.has_ascii = run.is_followed_by_ascii(line, tokens);
-        run
-    }
-
-    /// The run with the most bytes.
-    pub fn longest(line: &str, tokens: &[Token<'_>], padded_to: Option<usize>) -> Self {
-        let (mut best, mut first) = (Self::default(), 0);
-        while first < tokens.len() && !best.has_ascii {
-            let run = Self::at(line, tokens, first, padded_to);
-            // A word that is the short end of one run may be the beginning of the next.
-            first += run.tokens.len().saturating_sub(1).max(1);
-            if run.bytes.len() > best.bytes.len()
-                || (run.has_ascii && run.bytes.len() == best.bytes.len())
-            {
-                best = run;
-            }
-        }
-        best
-    }
-
-    /// Only letters and digits are compared, in any order and case: tools differ in how they show
-    /// other bytes and frame the column, and some swap the bytes of each word.
-    fn is_followed_by_ascii(&self, line: &str, tokens: &[Token<'_>]) -> bool {
-        if self.bytes.is_empty() || self.bytes.len() > MAX_ASCII_COLUMN {
-            return false;
-        }
-        let rest = &line[tokens[self.tokens.end - 1].end()..];
-        if rest.len() > 8 * MAX_ASCII_COLUMN {
-            return false;
-        }
-        let shown = rest.chars().filter(|c| !c.is_whitespace()).count();
-        let blanks = self.bytes.iter().filter(|&&byte| byte == b' ').count();
-        let stands_apart =
-            shown >= 4 || !rest.chars().nth(1).is_some_and(|c| c.is_ascii_hexdigit());
-        let letters = |bytes: &[u8]| {
-            let mut letters = bytes.to_ascii_lowercase();
-            letters.retain(u8::is_ascii_alphanumeric);
-            letters.sort_unstable();
-            letters
-        };
-        (self.bytes.len() - blanks..=self.bytes.len() + 6).contains(&shown)
-            && stands_apart
-            && letters(rest.as_bytes()) == letters(&self.bytes)
-    }
-
-    /// Whether a mistyped word splits the data, so that the run is only a part of it.
-    pub fn is_broken(&self, tokens: &[Token<'_>]) -> bool {
-        let digits = 2 * self.group;
-        let is_data = |index: usize| {
-            tokens
-                .get(index)
-                .is_some_and(|token| token.is_data() && token.digits == digits)
-        };
-        let is_slip = |index: usize| {
-            tokens.get(index).is_some_and(|token| {
-                let number = split_radix(token.text).0;
-                !token.is_label
-                    && (digits.saturating_sub(1)..=2 * digits + 1).contains(&number.len())
-                    && number.bytes().filter(u8::is_ascii_hexdigit).count() * 2 >= number.len()
-            })
-        };
-        let Range { start, end } = self.tokens;
-        let before = start >= 2 && is_slip(start - 1) && is_data(start - 2);
-        let after = !self.has_ascii
-            && end > start
-            && is_slip(end)
-            && (is_data(end + 1)
-                || (self.tokens.len() > 1 && tokens[end].at - tokens[end - 1].end() == 1));
-        before || after
-    }
 }

@@ -4,12 +4,14 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 use std::io::{BufReader, Read, Seek};
 use std::ops::ControlFlow;
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use wellen::stream::{Filter, StreamError, StreamingWaveform};
 use wellen::{Hierarchy, LoadOptions, SignalRef, SignalValueRef, viewers};
 
-use super::guard::{Damage, Guard, catch_quietly};
+use super::guard::{Guard, Shared, catch_quietly};
+use super::sieve::Needed;
 use crate::capture::bus::Word;
 use crate::capture::time::Timescale;
 use crate::capture::{Error, decode_text};
@@ -98,7 +100,7 @@ pub struct Step<'a> {
 pub struct Waveform<R: Read + Seek> {
     kind: Kind,
     body: Body<R>,
-    damage: Damage,
+    shared: Arc<Shared>,
 }
 
 enum Body<R: Read + Seek> {
@@ -113,8 +115,8 @@ impl<R: Read + Seek + Send + Sync + 'static> Waveform<R> {
             multi_thread: false,
             remove_scopes_with_empty_name: true,
         };
-        let damage = Damage::default();
-        let guard = Guard::new(input, (kind == Kind::Vcd).then(|| damage.clone()));
+        let shared = Arc::<Shared>::default();
+        let guard = Guard::new(input, (kind == Kind::Vcd).then(|| shared.clone()));
         let body = kind.parse(|| {
             let header =
                 viewers::read_header(BufReader::with_capacity(BUFFER_LEN, guard), &options)?;
@@ -127,7 +129,7 @@ impl<R: Read + Seek + Send + Sync + 'static> Waveform<R> {
         Ok(Waveform {
             kind,
             body: body.map_err(Error::new)?,
-            damage,
+            shared,
         })
     }
 
@@ -158,8 +160,10 @@ impl<R: Read + Seek + Send + Sync + 'static> Waveform<R> {
     pub fn steps(
         &mut self,
         probes: &[(SignalRef, usize)],
+        needed: &Needed,
         take: impl FnMut(&Step<'_>) -> Result<ControlFlow<()>, Error>,
     ) -> Result<Option<(u64, String)>, Error> {
+        self.shared.needed.get_or_init(|| needed.clone());
         let nets: Vec<_> = probes.iter().map(|probe| probe.0).collect();
         let mut steps = Steps::new(probes, take);
         let ended = self.kind.parse(|| match &mut self.body {
@@ -177,7 +181,7 @@ impl<R: Read + Seek + Send + Sync + 'static> Waveform<R> {
             }
         });
         let (ended, damage) = match ended {
-            Ok(ended) => (ended, self.damage.get().map(|why| (*why).to_owned())),
+            Ok(ended) => (ended, self.shared.damage.get().map(|why| (*why).to_owned())),
             Err(why) => (Ok(()), Some(why)),
         };
         match ended.and_then(|()| steps.flush()) {
@@ -203,9 +207,8 @@ struct Steps<F> {
 impl<F: FnMut(&Step<'_>) -> Result<ControlFlow<()>, Error>> Steps<F> {
     fn new(probes: &[(SignalRef, usize)], take: F) -> Self {
         let unknown = |&(_, width): &(_, usize)| Word {
-            bytes: vec![0; width.div_ceil(8)],
             unknown: (0..width.div_ceil(8)).collect(),
-            negative: false,
+            ..Word::zero(width.div_ceil(8))
         };
         let now: Vec<_> = probes.iter().map(unknown).collect();
         let probes = probes.iter().map(|probe| probe.0).zip(0..).collect();
@@ -263,7 +266,9 @@ impl<F: FnMut(&Step<'_>) -> Result<ControlFlow<()>, Error>> Steps<F> {
         };
         let flow = (self.take)(&step)?;
         for probe in self.changed.drain(..) {
-            self.before[probe].bytes.clone_from(&self.now[probe].bytes);
+            self.before[probe]
+                .bytes
+                .copy_from_slice(&self.now[probe].bytes);
             self.before[probe]
                 .unknown
                 .clone_from(&self.now[probe].unknown);

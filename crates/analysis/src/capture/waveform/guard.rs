@@ -5,9 +5,11 @@
 //! damaged FST and GHW files it panics.
 
 use std::cell::Cell;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io::{self, BufReader, Read, Seek, SeekFrom};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Arc, Once, OnceLock};
+
+use super::sieve::{Needed, Sieve};
 
 /// Returns the message of a panic, and does not print it.
 pub fn catch_quietly<T>(parse: impl FnOnce() -> T) -> Result<T, String> {
@@ -33,29 +35,41 @@ pub fn catch_quietly<T>(parse: impl FnOnce() -> T) -> Result<T, String> {
 
 /// The number that follows a `#`.
 fn time_in(text: &[u8]) -> Option<u64> {
-    let digits = text.split(u8::is_ascii_whitespace).next()?;
-    str::from_utf8(digits).ok()?.parse().ok()
+    let mut digits = text.iter().take_while(|byte| !byte.is_ascii_whitespace());
+    let digit = |byte: &u8| char::from(*byte).to_digit(10).map(u64::from);
+    let first = digit(digits.next()?)?;
+    digits.try_fold(first, |time, byte| {
+        time.checked_mul(10)?.checked_add(digit(byte)?)
+    })
 }
 
-/// Why the file was ended early.
-pub type Damage = Arc<OnceLock<&'static str>>;
+/// What a guard and its owner tell each other, while the parser has the guard.
+#[derive(Debug, Default)]
+pub struct Shared {
+    /// Why the file was ended early.
+    pub damage: OnceLock<&'static str>,
+    /// Once it is set, other signals may be left out.
+    pub needed: OnceLock<Needed>,
+}
 
 /// Gives whole lines, while their times rise.
 #[derive(Debug)]
 pub struct Guard<R> {
     input: R,
     /// `None` for a file that is not VCD, and is passed on as it is.
-    damage: Option<Damage>,
+    shared: Option<Arc<Shared>>,
+    sieve: Option<Sieve>,
     time: u64,
     is_in_line: bool,
     has_ended: bool,
 }
 
 impl<R> Guard<R> {
-    pub fn new(input: R, damage: Option<Damage>) -> Self {
+    pub fn new(input: R, shared: Option<Arc<Shared>>) -> Self {
         Guard {
             input,
-            damage,
+            shared,
+            sieve: None,
             time: 0,
             is_in_line: false,
             has_ended: false,
@@ -78,9 +92,29 @@ impl<R> Guard<R> {
 
 impl<R: Read + Seek> Read for Guard<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let Some(damage) = self.damage.clone() else {
+        let Some(shared) = self.shared.clone() else {
             return self.input.read(buffer);
         };
+        if let Some(needed) = shared.needed.get().filter(|_| self.sieve.is_none()) {
+            let position = self.input.stream_position()?;
+            self.input.rewind()?;
+            self.sieve = Some(Sieve::of_header(BufReader::new(&mut self.input), needed)?);
+            self.input.seek(SeekFrom::Start(position))?;
+        }
+        loop {
+            let was_in_line = self.is_in_line;
+            let len = self.read_lines(buffer, &shared.damage)?;
+            let sieve = self.sieve.as_mut();
+            let kept = sieve.map_or(len, |sieve| sieve.sift(&mut buffer[..len], was_in_line));
+            if kept > 0 || len == 0 {
+                return Ok(kept);
+            }
+        }
+    }
+}
+
+impl<R: Read + Seek> Guard<R> {
+    fn read_lines(&mut self, buffer: &mut [u8], damage: &OnceLock<&str>) -> io::Result<usize> {
         let len = if self.has_ended {
             0
         } else {

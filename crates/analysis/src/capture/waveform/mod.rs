@@ -7,6 +7,7 @@ mod clocks;
 mod domains;
 mod file;
 mod guard;
+mod sieve;
 mod signals;
 
 #[cfg(test)]
@@ -20,6 +21,7 @@ use clocks::Fits;
 use domains::Domains;
 pub use file::Kind;
 use file::Waveform;
+use sieve::Needed;
 use signals::Design;
 
 use super::bus::{Buses, Collector, Moment};
@@ -43,10 +45,11 @@ pub fn read<R: Read + Seek + Send + Sync + 'static>(
     let timescale = waveform.timescale();
     remarks.timescale = Some(timescale);
     let design = Design::of(waveform.hierarchy(), options)?;
+    let needed = Needed::of(design.probed_names());
     let mut clocks = design.clocks.clone();
     if clocks.iter().any(|clocks| clocks.len() > 1) {
         let mut fits = Fits::new(&design, &clocks);
-        waveform.steps(&design.probes, |step| {
+        waveform.steps(&design.probes, &needed, |step| {
             fits.take(step);
             Ok(if fits.can_choose() {
                 ControlFlow::Break(())
@@ -66,7 +69,7 @@ pub fn read<R: Read + Seek + Send + Sync + 'static>(
     let mut collector = Collector::new(buses, Some(timescale), options);
     let mut fits = Fits::new(&design, &clocks);
     let mut domains = Domains::new(&design, &clocks.concat());
-    let cut = waveform.steps(&design.probes, |step| {
+    let cut = waveform.steps(&design.probes, &needed, |step| {
         fits.take(step);
         let moment = Moment {
             line: step.time,

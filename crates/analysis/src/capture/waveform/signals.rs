@@ -251,6 +251,13 @@ impl Design {
         }
     }
 
+    /// A name of each probe.
+    pub fn probed_names(&self) -> impl Iterator<Item = &str> {
+        let columns = self.buses.iter().flat_map(Bus::columns);
+        let columns = columns.chain(self.clocks.iter().flatten().copied());
+        columns.map(|column| &*self.signals[column].name)
+    }
+
     pub fn probe(&self, column: usize) -> usize {
         self.taps[column].probe
     }
@@ -260,10 +267,12 @@ impl Design {
     }
 
     /// A signal's level before a step and after it.
+    #[inline]
     pub fn edge(&self, column: usize, step: &Step<'_>) -> [Level; 2] {
         [step.before, step.now].map(|probes| self.level(column, probes))
     }
 
+    #[inline]
     fn level(&self, column: usize, probes: &[Word]) -> Level {
         let tap = self.taps[column];
         let (word, bit) = (&probes[tap.probe], tap.bit.unwrap_or(0));
@@ -320,11 +329,14 @@ impl Values for Snapshot<'_> {
         Some(self.design.level(column, self.step.before))
     }
 
+    #[inline]
     fn word(&self, field: Field) -> Option<Word> {
-        let mut word = self.step.before[self.design.probe(field.column)].clone();
-        let missing = field.len.checked_sub(word.bytes.len())?;
-        word.bytes.splice(..0, std::iter::repeat_n(0, missing));
-        word.unknown.iter_mut().for_each(|index| *index += missing);
+        let probe = &self.step.before[self.design.probe(field.column)];
+        let missing = field.len.checked_sub(probe.bytes.len())?;
+        let mut word = Word::zero(field.len);
+        word.bytes[missing..].copy_from_slice(&probe.bytes);
+        word.unknown
+            .extend(probe.unknown.iter().map(|index| index + missing));
         Some(word)
     }
 
