@@ -10,6 +10,8 @@ use super::field::{self, DONT_FRAGMENT, Edit, Field};
 use super::recipe::{Cover, Edits, Engine, Head, Prefix, Recipe, Seed, variant_bit};
 use super::sample::Sample;
 use super::tail::{Output, Tail};
+use crate::wire::register::Rewind;
+use crate::wire::{Bth, icrc};
 
 /// The most that a recipe may weigh if it takes a field to have changed.
 pub(super) const MAX_WEIGHT_WITH_FIELD: usize = 3;
@@ -80,8 +82,14 @@ impl Round {
 
 fn singles(sample: &Sample<'_>) -> impl Iterator<Item = Recipe> {
     let right = Recipe::default();
-    let heads = heads(sample, right.engine, 1).into_iter();
-    let heads = heads.filter(|head| head.part.is_fcs() || head.part.unmasked.count_ones() <= 1);
+    let is_single = |head: &Head| head.is_fcs() || head.unmasked.count_ones() <= 1;
+    // With the right tail, only a head that leaves this register can fit.
+    let rest = sample.len().saturating_sub(Bth::LEN + icrc::LEN);
+    let wanted = (right.head).register(sample, right.edits, right.engine, sample.bth_end())
+        ^ Rewind::over(rest).apply(sample.difference());
+    let is_cut_in_bth = sample.len() < Bth::LEN + icrc::LEN;
+    let heads = heads(sample, right.engine, 1, is_single).into_iter();
+    let heads = heads.filter(move |head| is_cut_in_bth || head.register == wanted);
     (heads.map(move |head| Recipe {
         head: head.part,
         ..right
@@ -165,7 +173,7 @@ impl Halves {
         Halves {
             engine,
             max_weight,
-            heads: heads(sample, engine, max_weight - engine_weight),
+            heads: heads(sample, engine, max_weight - engine_weight, |_| true),
             tails,
         }
     }
@@ -208,7 +216,12 @@ impl Halves {
     }
 }
 
-fn heads(sample: &Sample<'_>, engine: Engine, max_weight: usize) -> Vec<Half<Head>> {
+fn heads(
+    sample: &Sample<'_>,
+    engine: Engine,
+    max_weight: usize,
+    has_wanted_masks: impl Fn(&Head) -> bool,
+) -> Vec<Half<Head>> {
     let register = |head: Head| head.register(sample, Edits::default(), engine, sample.bth_end());
     let mut heads = Vec::new();
     for from in covers(sample) {
@@ -219,7 +232,8 @@ fn heads(sample: &Sample<'_>, engine: Engine, max_weight: usize) -> Vec<Half<Hea
         let base = register(plain);
         // The CRC is linear, so masks have the same effect after any seed and prefix.
         let starts: Vec<_> = starts(plain).map(|h| (h, register(h) ^ base)).collect();
-        for masked in maskings(sample, plain).filter(|head| head.weight() <= max_weight) {
+        let maskings = maskings(sample, plain).filter(&has_wanted_masks);
+        for masked in maskings.filter(|head| head.weight() <= max_weight) {
             let after_masks = register(masked);
             for (start, effect) in &starts {
                 let head = Head {

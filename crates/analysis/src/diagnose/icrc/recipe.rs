@@ -4,6 +4,8 @@
 
 use std::borrow::Cow;
 
+use smallvec::SmallVec;
+
 use super::field::{Change, Edit, Field};
 use super::sample::Sample;
 use super::tail::{Extent, Output, Tail, present};
@@ -129,7 +131,7 @@ impl Head {
 
     /// The register after the frame's bytes up to `end`, which is at most the end of the BTH.
     pub fn register(self, sample: &Sample<'_>, edits: Edits, engine: Engine, end: usize) -> u32 {
-        let mut bytes = sample.bytes[..sample.bth_end()].to_vec();
+        let mut bytes = SmallVec::<[u8; 96]>::from_slice(&sample.bytes[..sample.bth_end()]);
         for (field, value) in edits.changes(sample) {
             if let Some(offset) = field.offset(sample) {
                 bytes[offset..offset + 2].copy_from_slice(&value.to_be_bytes());
