@@ -157,7 +157,10 @@ fn open(args: &Args) -> Result<(String, Result<Reader<'static>, capture::Error>)
 }
 
 /// One line of nothing but hex is one packet, however a person grouped its digits.
-fn typed(mut input: impl Read + 'static, args: &Args) -> Result<Reader<'static>, capture::Error> {
+fn typed(
+    mut input: impl Read + Send + 'static,
+    args: &Args,
+) -> Result<Reader<'static>, capture::Error> {
     let (mut head, options) = (Vec::new(), args.input.options());
     (input.by_ref().take(MAX_TYPED).read_to_end(&mut head))
         .map_err(|error| capture::Error::new(format!("cannot read: {error}")))?;

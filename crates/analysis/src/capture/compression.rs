@@ -44,7 +44,7 @@ impl Compression {
     }
 
     /// It reads on through files that were joined with `cat`.
-    pub fn decoder<'r>(self, input: impl Read + 'r) -> Box<dyn Read + 'r> {
+    pub fn decoder<'r>(self, input: impl Read + Send + 'r) -> Box<dyn Read + Send + 'r> {
         let input = BufReader::with_capacity(BUFFER_LEN, input);
         match self {
             Self::Gzip => Box::new(flate2::bufread::MultiGzDecoder::new(input)),

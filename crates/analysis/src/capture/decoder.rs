@@ -10,7 +10,7 @@ use super::pcapng::{self, Pcapng};
 use super::remarks::Remarks;
 use super::source::Source;
 use super::text::{self, Opened, Text};
-use super::{Error, Options, Place, Record, Rereadable, waveform};
+use super::{Error, Options, Place, Plain, Record, Rereadable, waveform};
 
 /// So many bytes tell the format.
 pub const HEAD_LEN: usize = 512;
@@ -64,7 +64,7 @@ pub struct Decoder<'r> {
 
 impl<'r> Decoder<'r> {
     pub fn open(
-        input: impl Read + 'r,
+        input: impl Read + Send + 'r,
         options: &Options,
         remarks: &mut Remarks,
     ) -> Result<Self, Error> {
@@ -133,6 +133,16 @@ impl<'r> Decoder<'r> {
                 Ok(false)
             }
             (found, _) => found,
+        }
+    }
+
+    /// Takes the next record, if it is plain and has been read already.
+    #[inline(always)]
+    pub fn take_plain(&mut self, number: u64, roce_port: u16) -> Option<Plain<'_>> {
+        match &mut self.format {
+            Format::Pcap(file) => file.take_plain(&mut self.source, number, roce_port),
+            Format::Pcapng(file) => file.take_plain(&mut self.source, number, roce_port),
+            Format::Text(_) | Format::Buses(_) => None,
         }
     }
 

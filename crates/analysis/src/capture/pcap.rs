@@ -5,6 +5,7 @@
 use std::time::Duration;
 
 use super::link_layer::LinkLayer;
+use super::plain::{About, Plain, is_plain};
 use super::remarks::Remarks;
 use super::source::{Endian, Source};
 use super::{Error, MAX_PACKET_LEN, Place, Record};
@@ -144,14 +145,49 @@ impl Pcap {
     #[inline]
     pub fn take<'s>(&self, source: &'s mut Source<'_>) -> Record<'s> {
         let header = source.take(self.record_header_len);
-        let [seconds, ticks, stored, original] =
-            [0, 4, 8, 12].map(|at| self.endian.u32(header, at));
-        let fraction = Duration::from_nanos(u64::from(ticks) * self.nanoseconds_per_tick);
+        let (time, stored, original) = self.fields(header);
         let frame = source.take(stored as usize);
         Record {
-            time: Some(Duration::from_secs(seconds.into()) + fraction),
+            time: Some(time),
             ..self.link.open(frame, stored.max(original) as usize)
         }
+    }
+
+    /// A record header's time, stored length and original length.
+    #[inline(always)]
+    fn fields(&self, header: &[u8]) -> (Duration, u32, u32) {
+        let field = |at| self.endian.u32(header, at);
+        let fraction = Duration::from_nanos(u64::from(field(4)) * self.nanoseconds_per_tick);
+        (
+            Duration::from_secs(field(0).into()) + fraction,
+            field(8),
+            field(12),
+        )
+    }
+
+    /// Takes the next record, if it is plain and lies in the source's window.
+    #[inline(always)]
+    pub fn take_plain<'s>(
+        &mut self,
+        source: &'s mut Source<'_>,
+        number: u64,
+        roce_port: u16,
+    ) -> Option<Plain<'s>> {
+        let (header, rest) = source.window().split_at_checked(self.record_header_len)?;
+        let (time, len, original) = self.fields(header.first_chunk::<16>()?);
+        let frame = rest.get(..len as usize)?;
+        (self.link == LinkLayer::Ethernet && original <= len && is_plain(frame, roce_port))
+            .then_some(())?;
+        self.frames += 1;
+        Some(Plain {
+            about: About {
+                number,
+                time,
+                interface: 0,
+                len,
+            },
+            bytes: &source.take(self.record_header_len + len as usize)[self.record_header_len..],
+        })
     }
 
     /// `cat a.pcap b.pcap` leaves a file header where a record should be.
@@ -159,7 +195,9 @@ impl Pcap {
         loop {
             let head = source.peek(8)?;
             let version = |(endian, _): (Endian, u32)| (endian.u16(head, 4), endian.u16(head, 6));
-            if magic(head).map(version) != Some((2, 4)) {
+            // Every magic number begins or ends with this byte.
+            let may_be_magic = matches!(head, [0xa1, ..] | [_, _, _, 0xa1, ..]);
+            if !may_be_magic || magic(head).map(version) != Some((2, 4)) {
                 return Ok(());
             }
             if let Some(next) = Self::open(source)? {

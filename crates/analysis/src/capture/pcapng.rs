@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::link_layer::LinkLayer;
 use super::pcap::{check_packet_len, note_if_cut};
+use super::plain::{About, Plain, is_plain};
 use super::remarks::Remarks;
 use super::source::{Endian, Source};
 use super::{Direction, Error, Place, Record};
@@ -166,6 +167,40 @@ impl Pcapng {
             source.take(block.len);
         }
         Ok(None)
+    }
+
+    /// Takes the next block, if it has a plain frame and no options, and lies in the source's window.
+    #[inline(always)]
+    pub fn take_plain<'s>(
+        &mut self,
+        source: &'s mut Source<'_>,
+        number: u64,
+        roce_port: u16,
+    ) -> Option<Plain<'s>> {
+        const FIXED_LEN: usize = 28;
+        let (fixed, rest) = source.window().split_first_chunk::<FIXED_LEN>()?;
+        let field = |at| self.endian.u32(fixed, at);
+        let (len, interface) = (field(20), self.interfaces.get(field(8) as usize)?);
+        let (frame, padded) = (
+            rest.get(..len as usize)?,
+            (len as usize).next_multiple_of(4),
+        );
+        let block_len = FIXED_LEN + padded + 4;
+        let is_usual = field(0) == ENHANCED_PACKET
+            && [field(4), self.endian.u32(rest, padded)] == [block_len as u32; 2]
+            && field(24) <= len
+            && interface.link == Some(LinkLayer::Ethernet);
+        (is_usual && is_plain(frame, roce_port)).then_some(())?;
+        let time = interface.time(ticks(self.endian, fixed));
+        let about = About {
+            number,
+            time,
+            interface: field(8),
+            len,
+        };
+        (self.frames, self.delivered_any) = (self.frames + 1, true);
+        let bytes = &source.take(block_len)[FIXED_LEN..][..len as usize];
+        Some(Plain { about, bytes })
     }
 
     /// Why no packet could be read, if the file has some.

@@ -13,8 +13,8 @@ use super::decoder::{Decoder, HEAD_LEN};
 use super::remarks::Remarks;
 use super::rotation::Queue;
 use super::{
-    Buses, Error, Extent, FileSpan, LineCounts, Options, Place, Record, Rereadable, Shortfall,
-    packets, tunnel, waveform,
+    Buses, Error, Extent, FileSpan, LineCounts, Options, Place, Plain, Record, Rereadable,
+    Shortfall, packets, tunnel, waveform,
 };
 use crate::wire::ROCE_PORT;
 
@@ -33,7 +33,7 @@ pub struct Reader<'r> {
 impl<'r> Reader<'r> {
     /// Reads enough of `input` to know what it is, which is all of a waveform or a table. The
     /// reader does its own buffering.
-    pub fn open(input: impl Read + 'r, options: &Options) -> Result<Self, Error> {
+    pub fn open(input: impl Read + Send + 'r, options: &Options) -> Result<Self, Error> {
         let mut reader = Self::new(None);
         reader.decoder = Some(Decoder::open(input, options, &mut reader.remarks)?);
         Ok(reader)
@@ -96,6 +96,22 @@ impl<'r> Reader<'r> {
     /// Datagrams to this port are RoCE, and never a tunnel.
     pub fn set_roce_port(&mut self, port: u16) {
         self.roce_port = port;
+    }
+
+    /// The next packet, if it is plain and at hand. If not, [`Self::next_record`] gives it.
+    #[inline(always)]
+    pub(crate) fn next_plain(&mut self) -> Option<Plain<'_>> {
+        // The first packet of one of several files is held against the file before.
+        let file = match self.files.last_mut() {
+            Some(file) => Some((&mut file.frames, file.times.as_mut()?)),
+            None => None,
+        };
+        let plain = (self.decoder.as_mut()?).take_plain(self.remarks.frame + 1, self.roce_port)?;
+        self.remarks.frame += 1;
+        if let Some((frames, (_, last))) = file {
+            (*frames, *last) = (*frames + 1, plain.about.time);
+        }
+        Some(plain)
     }
 
     /// The next packet, or `None` at the end and after an error.

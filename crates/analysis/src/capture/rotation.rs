@@ -111,7 +111,10 @@ impl Rotation {
     }
 
     /// Each file is read through `watch`. The reader's errors name their file.
-    pub fn reader<'r, R: Read + 'static>(&self, watch: impl Fn(File) -> R + 'static) -> Reader<'r> {
+    pub fn reader<'r, R: Read + Send + 'static>(
+        &self,
+        watch: impl Fn(File) -> R + Send + 'static,
+    ) -> Reader<'r> {
         let watch = Box::new(move |file| Box::new(watch(file)) as _);
         Reader::new(Some(Queue {
             parts: self.parts.clone().into_iter(),
@@ -125,7 +128,7 @@ impl Rotation {
 pub(super) struct Queue {
     pub parts: std::vec::IntoIter<Part>,
     pub options: Options,
-    pub watch: Box<dyn Fn(File) -> Box<dyn Read>>,
+    pub watch: Box<dyn Fn(File) -> Box<dyn Read + Send> + Send>,
 }
 
 /// Where one of several files lies in the capture, whose frames are numbered right through.

@@ -5,10 +5,10 @@ use std::io::{self, Cursor, ErrorKind, Read};
 use super::compression::Compression;
 use super::{Error, Place};
 
-const CHUNK: usize = 256 << 10;
+const CHUNK: usize = 128 << 10;
 
 pub struct Source<'r> {
-    input: Box<dyn Read + 'r>,
+    input: Box<dyn Read + Send + 'r>,
     buffer: Vec<u8>,
     begin: usize,
     end: usize,
@@ -22,7 +22,7 @@ pub struct Source<'r> {
 }
 
 impl<'r> Source<'r> {
-    pub fn new(input: impl Read + 'r) -> Self {
+    pub fn new(input: impl Read + Send + 'r) -> Self {
         Self {
             input: Box::new(input),
             buffer: vec![0; CHUNK],
@@ -37,7 +37,10 @@ impl<'r> Source<'r> {
     }
 
     /// Reads everything not yet taken through a decoder, and counts bytes anew.
-    pub fn decode<R: Read + 'r>(&mut self, decoder: impl FnOnce(Box<dyn Read + 'r>) -> R) {
+    pub fn decode<R: Read + Send + 'r>(
+        &mut self,
+        decoder: impl FnOnce(Box<dyn Read + Send + 'r>) -> R,
+    ) {
         let seen = Cursor::new(self.buffer[self.begin..self.end].to_vec());
         let rest = std::mem::replace(&mut self.input, Box::new(io::empty()));
         self.input = Box::new(decoder(match self.exhausted {
@@ -53,6 +56,7 @@ impl<'r> Source<'r> {
     }
 
     /// The next `len` bytes, or all that are left. A pipe is not waited on for more than that.
+    #[inline]
     pub fn peek(&mut self, len: usize) -> Result<&[u8], Error> {
         if self.end - self.begin < len {
             self.refill(len)?;
@@ -60,7 +64,14 @@ impl<'r> Source<'r> {
         Ok(&self.buffer[self.begin..self.end.min(self.begin + len)])
     }
 
+    /// The next bytes, as far as they have been read.
+    #[inline]
+    pub fn window(&self) -> &[u8] {
+        &self.buffer[self.begin..self.end]
+    }
+
     /// Moves past up to `len` bytes that were peeked at, and lends them.
+    #[inline]
     pub fn take(&mut self, len: usize) -> &mut [u8] {
         let begin = self.begin;
         self.begin = self.end.min(begin + len);
@@ -123,6 +134,7 @@ pub enum Endian {
 }
 
 impl Endian {
+    #[inline]
     fn field<const N: usize>(self, bytes: &[u8], at: usize) -> [u8; N] {
         let field = bytes.get(at..).and_then(<[u8]>::first_chunk);
         let mut field = field.copied().unwrap_or([0; N]);
@@ -132,10 +144,12 @@ impl Endian {
         field
     }
 
+    #[inline]
     pub fn u16(self, bytes: &[u8], at: usize) -> u16 {
         u16::from_le_bytes(self.field(bytes, at))
     }
 
+    #[inline]
     pub fn u32(self, bytes: &[u8], at: usize) -> u32 {
         u32::from_le_bytes(self.field(bytes, at))
     }

@@ -2,7 +2,7 @@
 
 use super::link_layer::{ETHER_TYPE_IPV4, ETHER_TYPE_IPV6, claimed_len};
 use super::source::Endian::Big;
-use super::{Record, hidden};
+use super::{Record, hidden, plain};
 use crate::wire::{Content, Frame, Ip, Start, Udp, Vlan};
 
 /// The most layers inside one frame. A tunnel is usually two: its header and its frame.
@@ -54,8 +54,20 @@ type Opened = Result<Option<Header>, Unreadable>;
 
 /// Replaces a record by the innermost frame that it holds, and tells `found` each tunnel's name.
 /// Returns whether another RoCE packet follows a datagram's end, where no receiver looks.
-#[inline]
+#[inline(always)]
 pub fn unwrap(
+    record: &mut Record<'_>,
+    roce_port: u16,
+    found: impl FnMut(&'static str),
+) -> Result<bool, Unreadable> {
+    match record.start == Start::Ethernet && plain::is_plain(record.bytes, roce_port) {
+        true => Ok(false),
+        false => unwrap_any(record, roce_port, found),
+    }
+}
+
+#[inline(never)]
+fn unwrap_any(
     record: &mut Record<'_>,
     roce_port: u16,
     mut found: impl FnMut(&'static str),

@@ -5,7 +5,22 @@ use std::num::NonZeroUsize;
 use crate::wire::{Bth, Coalesced, Frame, Icrc, Mtu, Roce, Start, icrc};
 
 /// The packets of such a frame, each as it was or will be on the wire.
-pub fn split(frame: &Frame<'_>, roce: &Roce<'_>, start: Start) -> Option<Vec<Vec<u8>>> {
+#[derive(Debug)]
+pub struct Segments {
+    bytes: Vec<u8>,
+    /// The length of each but the last.
+    len: usize,
+    icrcs: Vec<Option<Icrc>>,
+}
+
+impl Segments {
+    pub fn iter(&self) -> impl Iterator<Item = (&[u8], Option<Icrc>)> {
+        self.bytes.chunks(self.len).zip(self.icrcs.iter().copied())
+    }
+}
+
+/// `None` unless the first packet has a good ICRC.
+pub fn split(frame: &Frame<'_>, roce: &Roce<'_>, start: Start) -> Option<Segments> {
     let (udp, bytes) = (roce.udp?, roce.transport());
     let first = Bth::parse(bytes)?;
     let shortest = first.opcode.headers_len() + icrc::LEN;
@@ -21,15 +36,17 @@ pub fn split(frame: &Frame<'_>, roce: &Roce<'_>, start: Start) -> Option<Vec<Vec
         .find(is_sibling)?;
     let end = roce.offset + roce.len;
     let mut joined = frame.bytes.get(..end)?.to_vec();
-    // The checksum is that of the whole, and was never on the wire.
-    joined[udp.offset + 6..][..2].fill(0);
-    let mut frames = Vec::new();
-    Coalesced::of(frame, NonZeroUsize::new(len)?)?
-        .split(&mut joined, end, |frame| frames.push(frame.to_vec()));
-    let is_good = |bytes: &Vec<u8>| {
-        Frame::parse(bytes, start, udp.destination_port)
-            .roce()
-            .is_some_and(|roce| roce.icrc() == Icrc::Good)
+    let run = Coalesced::of(frame, NonZeroUsize::new(len)?)?;
+    let count = roce.len.div_ceil(len);
+    let mut segments = Segments {
+        bytes: Vec::with_capacity(end + count * run.headers_len()),
+        len: run.headers_len() + len,
+        icrcs: Vec::with_capacity(count),
     };
-    frames.first().is_some_and(is_good).then_some(frames)
+    run.split(&mut joined, end, |bytes| {
+        let frame = Frame::parse(bytes, start, udp.destination_port);
+        segments.icrcs.push(frame.roce().map(Roce::icrc));
+        segments.bytes.extend_from_slice(bytes);
+    });
+    (segments.icrcs.first() == Some(&Some(Icrc::Good))).then_some(segments)
 }

@@ -1,6 +1,7 @@
 //! What is known of two queue pairs that talk to each other.
 
 use std::fmt;
+use std::hash::{Hash, Hasher};
 use std::net::IpAddr;
 
 use crate::connect::handshake::Tool;
@@ -182,13 +183,28 @@ impl From<&QpSpec> for Connection {
 }
 
 /// The addresses of a packet. Both are `None` in a dump that starts at the BTH.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Path {
     pub source: Option<IpAddr>,
     pub destination: Option<IpAddr>,
 }
 
+/// It is taken for every packet, and the derived one has twice the steps.
+impl Hash for Path {
+    #[inline]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        for address in [&self.source, &self.destination] {
+            match address {
+                Some(IpAddr::V4(address)) => state.write_u32(address.to_bits()),
+                Some(IpAddr::V6(address)) => state.write_u128(address.to_bits()),
+                None => state.write_u8(0),
+            }
+        }
+    }
+}
+
 impl Path {
+    #[inline]
     pub fn between(source: IpAddr, destination: IpAddr) -> Path {
         Path {
             source: Some(source),

@@ -84,8 +84,9 @@ impl Conventions {
     }
 }
 
+#[inline]
 pub fn watch_envelope(frame: &Frame<'_>, roce: &Roce<'_>, judge: &mut Judge<'_>) {
-    let Some((ip, udp)) = roce.ip.zip(roce.udp) else {
+    let (Some(ip), Some(udp)) = (&roce.ip, &roce.udp) else {
         return;
     };
     if !ip.dont_fragment {
@@ -99,7 +100,7 @@ pub fn watch_envelope(frame: &Frame<'_>, roce: &Roce<'_>, judge: &mut Judge<'_>)
     }
 }
 
-fn checksum_claim(frame: &Frame<'_>, ip: Ip, udp: Udp) -> Claim {
+fn checksum_claim(frame: &Frame<'_>, ip: &Ip, udp: &Udp) -> Claim {
     let address = |address| match ip.v4 {
         true => Gid::from(address).0[12..].to_vec(),
         false => Gid::from(address).0.to_vec(),

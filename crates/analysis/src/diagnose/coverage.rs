@@ -1,8 +1,8 @@
 //! How much of each frame could be checked. What may be RoCE and was not is a warning.
 
-use super::findings::{Claim, Tally};
+use super::findings::{Claim, Findings, Tally};
 use super::judge::Judge;
-use super::{Observation, Packets, Subject};
+use super::{Observation, Packets, Place, Subject};
 use crate::rules::{Cause, Rule};
 use crate::wire::{Content, Frame, Icrc, Start};
 
@@ -57,15 +57,15 @@ impl Coverage {
         }
     }
 
-    #[inline]
-    pub fn count(self, packets: &mut Packets, judge: &mut Judge<'_>) {
+    #[inline(always)]
+    pub fn count(self, packets: &mut Packets, findings: &mut Findings, place: &Place) {
         packets.frames += 1;
         match self {
             Coverage::Judged => packets.judged += 1,
             Coverage::Other => packets.other += 1,
             Coverage::Unchecked(lack) => {
                 packets.unchecked += 1;
-                lack.warn(judge);
+                lack.warn(&mut Judge::new(findings, Subject::default(), *place));
             }
         }
     }

@@ -10,6 +10,7 @@ use super::findings::Findings;
 use super::integrity::Integrity;
 use super::judge::Judge;
 use super::macs::Macs;
+use super::neighbours::Neighbour;
 use super::parameters::Parameters;
 use super::pauses::{Paused, Pauses};
 use super::slicing::Slicing;
@@ -21,7 +22,7 @@ use crate::rules::Rule;
 use crate::wire::{Bth, Mtu, Psn, Qpn, Transport};
 
 /// A connection has two.
-pub const MAX_FLOWS: usize = 1 << 15;
+pub const MAX_FLOWS: usize = 1 << 16;
 /// How many flows between the same two addresses are searched for a partner.
 const MAX_NEIGHBOURS: usize = 1024;
 /// How many requests all flows together remember, and the bounds for one.
@@ -144,6 +145,7 @@ impl Flow {
             .or(self.mtu_answered)
     }
 
+    #[inline(always)]
     pub fn stream_in(&mut self, conditions: Conditions) -> (&mut Stream, Setting<'_>) {
         let from_frame = self.params.connection.from_frame;
         let setting = Setting {
@@ -238,12 +240,22 @@ impl Flow {
 }
 
 #[derive(Debug, Default)]
+struct Slot {
+    flow: Option<Box<Flow>>,
+    /// That of its flow, which can so be told from an earlier one without a visit.
+    serial: u32,
+    is_stale: bool,
+}
+
+#[derive(Debug, Default)]
 pub struct Flows {
-    slots: Vec<Option<Box<Flow>>>,
+    slots: Vec<Slot>,
     free: Vec<u32>,
     by_subject: FxHashMap<Subject, FlowId>,
     /// Oldest first.
-    by_path: FxHashMap<Path, VecDeque<FlowId>>,
+    by_path: FxHashMap<Path, VecDeque<Neighbour>>,
+    /// The slots whose flows may have changed since they were summed up in `by_path`.
+    stale: Vec<u32>,
     serial: u32,
 }
 
@@ -253,17 +265,19 @@ impl Flows {
     }
 
     /// How many requests each flow may remember.
+    #[inline]
     pub fn depth(&self) -> usize {
-        (REMEMBERED / self.len().next_power_of_two()).clamp(DEPTHS.0, DEPTHS.1)
+        (REMEMBERED >> self.len().next_power_of_two().ilog2()).clamp(DEPTHS.0, DEPTHS.1)
     }
 
+    #[inline]
     pub fn find(&self, subject: &Subject) -> Option<FlowId> {
         self.by_subject.get(subject).copied()
     }
 
     pub fn open(&mut self, subject: Subject, place: Place) -> FlowId {
         let slot = self.free.pop().unwrap_or_else(|| {
-            self.slots.push(None);
+            self.slots.push(Slot::default());
             self.slots.len() as u32 - 1
         });
         self.serial = self.serial.wrapping_add(1);
@@ -271,19 +285,25 @@ impl Flows {
             slot,
             serial: self.serial,
         };
-        self.slots[slot as usize] = Some(Box::new(Flow::new(id, subject, place)));
+        let flow = Box::new(Flow::new(id, subject, place));
+        // Most hosts have few flows.
+        let neighbours =
+            (self.by_path.entry(subject.path)).or_insert_with(|| VecDeque::with_capacity(1));
+        neighbours.push_back(Neighbour::of(&flow));
+        let slot = &mut self.slots[slot as usize];
+        (slot.flow, slot.serial) = (Some(flow), id.serial);
         self.by_subject.insert(subject, id);
-        self.by_path.entry(subject.path).or_default().push_back(id);
         id
     }
 
     pub fn remove(&mut self, id: FlowId) -> Option<Box<Flow>> {
-        let flow = self.slots[id.slot as usize].take_if(|flow| flow.id == id)?;
+        let flow = self.slots[id.slot as usize]
+            .flow
+            .take_if(|flow| flow.id == id)?;
         self.free.push(id.slot);
         self.by_subject.remove(&flow.subject);
         let neighbours = self.by_path.entry(flow.subject.path).or_default();
-        let age = |id: &FlowId| Reverse(self.serial.wrapping_sub(id.serial));
-        if let Ok(place) = neighbours.binary_search_by_key(&age(&id), age) {
+        if let Some(place) = place_among(neighbours, id, self.serial) {
             neighbours.remove(place);
         }
         if neighbours.is_empty() {
@@ -292,29 +312,85 @@ impl Flows {
         Some(flow)
     }
 
-    pub fn get(&self, id: FlowId) -> Option<&Flow> {
-        self.slots[id.slot as usize]
-            .as_deref()
-            .filter(|flow| flow.id == id)
+    #[inline]
+    pub fn has(&self, id: FlowId) -> bool {
+        self.get(id).is_some()
     }
 
+    #[inline]
+    pub fn get(&self, id: FlowId) -> Option<&Flow> {
+        let slot = &self.slots[id.slot as usize];
+        slot.flow.as_deref().filter(|_| slot.serial == id.serial)
+    }
+
+    #[inline]
     pub fn get_mut(&mut self, id: FlowId) -> Option<&mut Flow> {
-        self.slots[id.slot as usize]
-            .as_deref_mut()
-            .filter(|flow| flow.id == id)
+        let slot = &mut self.slots[id.slot as usize];
+        match slot.serial == id.serial {
+            true => slot.change(id.slot, &mut self.stale),
+            false => None,
+        }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Flow> {
-        self.slots.iter().filter_map(Option::as_deref)
+        self.slots.iter().filter_map(|slot| slot.flow.as_deref())
     }
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Flow> {
-        self.slots.iter_mut().filter_map(Option::as_deref_mut)
+        let slots = self.slots.iter_mut().zip(0..);
+        slots.filter_map(|(slot, index)| slot.change(index, &mut self.stale))
     }
 
-    /// The newest flows between two addresses, newest first.
-    pub fn along(&self, path: Path) -> impl Iterator<Item = &Flow> {
-        let ids = self.by_path.get(&path).into_iter().flatten().rev();
-        ids.take(MAX_NEIGHBOURS).filter_map(|id| self.get(*id))
+    pub fn has_any_along(&self, path: Path) -> bool {
+        self.by_path.contains_key(&path)
+    }
+
+    /// Brings the summaries up to date, for a search.
+    pub fn survey(&mut self) -> Survey<'_> {
+        for index in self.stale.drain(..) {
+            let slot = &mut self.slots[index as usize];
+            slot.is_stale = false;
+            if let Some(flow) = &slot.flow
+                && let Some(neighbours) = self.by_path.get_mut(&flow.subject.path)
+                && let Some(place) = place_among(neighbours, flow.id, self.serial)
+            {
+                neighbours[place] = Neighbour::of(flow);
+            }
+        }
+        Survey(self)
+    }
+}
+
+impl Slot {
+    #[inline]
+    fn change(&mut self, index: u32, stale: &mut Vec<u32>) -> Option<&mut Flow> {
+        if !self.is_stale {
+            self.is_stale = true;
+            stale.push(index);
+        }
+        self.flow.as_deref_mut()
+    }
+}
+
+fn place_among(neighbours: &VecDeque<Neighbour>, id: FlowId, newest: u32) -> Option<usize> {
+    let age = |id: FlowId| Reverse(newest.wrapping_sub(id.serial));
+    (neighbours.binary_search_by_key(&age(id), |other| age(other.id))).ok()
+}
+
+/// The flows, while their summaries are up to date.
+#[derive(Clone, Copy, Debug)]
+pub struct Survey<'a>(pub &'a Flows);
+
+impl<'a> Survey<'a> {
+    /// Those of the newest flows between two addresses whose summaries fit, newest first.
+    pub fn along(
+        self,
+        path: Path,
+        fits: impl Fn(&Neighbour) -> bool,
+    ) -> impl Iterator<Item = &'a Flow> {
+        static NONE: VecDeque<Neighbour> = VecDeque::new();
+        let all = self.0.by_path.get(&path).unwrap_or(&NONE);
+        let newest = all.range(all.len().saturating_sub(MAX_NEIGHBOURS)..).rev();
+        (newest.filter(move |other| fits(other))).filter_map(move |other| self.0.get(other.id))
     }
 }

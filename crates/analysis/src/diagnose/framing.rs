@@ -8,7 +8,9 @@ use crate::rules::framing::{self, Arrival, FRAME_CHECKS};
 use crate::rules::{Rule, Severity, Violation};
 use crate::wire::{Bth, Frame, Headers, Icrc, Packet, Roce, icrc};
 
-/// Applies the frame checks. Returns the packet with the length that its sender likely meant.
+/// Applies the frame checks. Returns the packet with the length that its sender likely meant, if
+/// the stated one is wrong.
+#[inline]
 pub fn judge_frame<'a>(
     frame: &Frame<'a>,
     roce: &Roce<'a>,
@@ -16,16 +18,28 @@ pub fn judge_frame<'a>(
     wire_len: usize,
     flow: &mut Flow,
     judge: &mut Judge<'_>,
-) -> Roce<'a> {
+) -> Option<Roce<'a>> {
     let arrival = Arrival {
         own_mac: observation.own_mac,
         wire_len,
     };
     if framing::passes(frame, roce, &arrival) {
-        return *roce;
+        return None;
     }
+    blame_frame(frame, roce, observation, arrival, flow, judge)
+}
+
+#[cold]
+fn blame_frame<'a>(
+    frame: &Frame<'a>,
+    roce: &Roce<'a>,
+    observation: &Observation<'_>,
+    arrival: Arrival,
+    flow: &mut Flow,
+    judge: &mut Judge<'_>,
+) -> Option<Roce<'a>> {
     let is_receiver = observation.own_mac.is_some();
-    let mut meant = *roce;
+    let mut meant = None;
     for check in FRAME_CHECKS {
         let Some(violation) = check(frame, roce, &arrival).violation() else {
             continue;
@@ -45,7 +59,7 @@ pub fn judge_frame<'a>(
             _ => {
                 judge.violation(violation, || causes::of_violation(violation, None, 0));
                 if matches!(violation.rule(), Rule::LengthIp | Rule::LengthUdp) {
-                    meant = mend_length(frame, roce, &arrival);
+                    meant = Some(mend_length(frame, roce, &arrival));
                 }
             }
         }

@@ -3,10 +3,10 @@
 //! The analyser and the recovery judge both rest on it. Judging by PSN and not by place in the file makes a sniffer's loss and reordering harmless.
 
 use std::collections::VecDeque;
-use std::hash::BuildHasher;
+use std::hash::{Hash, Hasher};
 use std::time::Duration;
 
-use rustc_hash::FxBuildHasher;
+use rustc_hash::FxHasher;
 
 use super::stream::Seal;
 use crate::diagnose::FindingKey;
@@ -65,6 +65,7 @@ pub struct Sent {
 impl Sent {
     const DIGESTED: usize = 32;
 
+    #[inline(always)]
     pub fn of(arrived: &Arrived<'_>, frame: u64) -> Sent {
         let packet = arrived.packet;
         let digested = match arrived.ip {
@@ -85,7 +86,7 @@ impl Sent {
     }
 
     /// `data` is the part of the payload that retransmissions are compared by.
-    #[inline]
+    #[inline(always)]
     pub fn new(packet: &Packet<'_>, data: Option<&[u8]>) -> Sent {
         let headers = &packet.headers;
         let operands = headers
@@ -97,7 +98,7 @@ impl Sent {
             opcode: packet.opcode(),
             payload_len: packet.payload_len as u32,
             target: packet.headers.target(),
-            digest: data.map(|bytes| FxBuildHasher.hash_one((bytes, in_headers)) as u32),
+            digest: data.map(|bytes| digest(bytes, in_headers)),
             seal: None,
             ip_id: 0,
             vantage: 0,
@@ -126,6 +127,7 @@ impl Sent {
     }
 
     /// The least and the most that the next request's PSN can be.
+    #[inline]
     pub fn end(&self, mtu: Option<Mtu>) -> (At, At) {
         let packets = |len, otherwise| At::from(mtu.unwrap_or(otherwise).packets(len));
         let (least, most) = match self.target {
@@ -176,6 +178,16 @@ impl Sent {
     }
 }
 
+#[inline(always)]
+fn digest(bytes: &[u8], in_headers: (Option<u32>, Option<(u64, u64)>)) -> u32 {
+    let mut hasher = FxHasher::default();
+    hasher.write(bytes);
+    if in_headers != (None, None) {
+        in_headers.hash(&mut hasher);
+    }
+    hasher.finish() as u32
+}
+
 impl std::fmt::Display for Sent {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "{} with PSN {}", self.opcode, self.psn())?;
@@ -220,10 +232,13 @@ pub struct History {
     pub sent: VecDeque<Sent>,
     /// The length of the longest request that is no longer remembered.
     pub longest_forgotten: Option<usize>,
+    /// That of the longest of all.
+    longest: usize,
 }
 
 impl History {
     /// How many requests have PSNs up to `at`.
+    #[inline]
     pub fn count_up_to(&self, at: At) -> usize {
         match self.sent.back() {
             Some(newest) if newest.at <= at => self.sent.len(),
@@ -237,10 +252,12 @@ impl History {
         (at < self.sent[index].end(mtu).1).then_some(index)
     }
 
+    #[inline]
     pub fn next(&self, mtu: Option<Mtu>) -> Option<(At, At)> {
         self.sent.back().map(|newest| newest.end(mtu))
     }
 
+    #[inline]
     pub fn relate(&self, new: &Sent, mtu: Option<Mtu>) -> Relation {
         let count = self.count_up_to(new.at);
         let Some(index) = count.checked_sub(1) else {
@@ -267,19 +284,34 @@ impl History {
     }
 
     /// The request that surely ends right before `at`.
+    #[inline]
     pub fn predecessor(&self, at: At, mtu: Option<Mtu>) -> Option<&Sent> {
         let before = &self.sent[self.count_up_to(at - 1).checked_sub(1)?];
         (before.end(mtu) == (at, at)).then_some(before)
     }
 
+    pub fn replace(&mut self, index: usize, sent: Sent) {
+        self.longest = self.longest.max(sent.len());
+        self.sent[index] = sent;
+    }
+
+    #[inline(always)]
     pub fn insert(&mut self, index: usize, sent: Sent, depth: usize) {
-        self.sent.insert(index, sent);
-        if self.sent.len() >= depth {
-            let forgotten = self.sent.drain(..=self.sent.len() - depth);
-            let longest = forgotten.map(|sent| sent.len()).max();
-            self.longest_forgotten = self.longest_forgotten.max(longest);
+        self.longest = self.longest.max(sent.len());
+        match index == self.sent.len() {
+            true => self.sent.push_back(sent),
+            false => self.sent.insert(index, sent),
+        }
+        while self.sent.len() >= depth {
+            // The oldest has long left the cache, so it is read only if it may be the longest.
+            if self.longest_forgotten != Some(self.longest) {
+                self.longest_forgotten = self.longest_forgotten.max(Some(self.sent[0].len()));
+            }
+            self.sent.pop_front();
             // The depth falls as flows are added.
-            self.sent.shrink_to(depth);
+            if self.sent.len() < depth && self.sent.capacity() > depth {
+                self.sent.shrink_to(depth);
+            }
         }
     }
 }

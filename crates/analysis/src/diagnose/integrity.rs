@@ -34,6 +34,7 @@ pub struct Integrity {
 }
 
 impl Integrity {
+    #[inline]
     pub fn note_good(&mut self, senders: &mut Senders, judge: &Judge<'_>) {
         self.good += 1;
         if let Some((observation, roce)) = &judge.packet {
@@ -57,6 +58,11 @@ impl Integrity {
         if self.bad <= 16 || self.bad.is_power_of_two() {
             self.refresh(judge.findings);
         }
+    }
+
+    /// Whether a packet's length is surely the one that its headers give.
+    pub fn is_spotless(&self) -> bool {
+        self.bad == 0
     }
 
     pub fn has_cause(&self) -> bool {
@@ -96,13 +102,10 @@ impl Integrity {
     }
 
     /// The packet from its BTH to its pad, wherever the ICRC search says that it ends.
+    #[inline(always)]
     pub fn packet<'a>(&self, frame: &Frame<'a>, roce: &Roce<'a>) -> Result<Packet<'a>, Malformed> {
-        match (self.bad > 0)
-            .then(|| self.search.mended_len(frame, roce))
-            .flatten()
-        {
-            Some(len) => roce.with_len(len + icrc::LEN).packet(),
-            None => roce.packet(),
-        }
+        let mended = (self.bad > 0).then(|| self.search.mended_len(frame, roce));
+        let len = mended.flatten().map_or(roce.len, |len| len + icrc::LEN);
+        roce.with_len(len).packet()
     }
 }

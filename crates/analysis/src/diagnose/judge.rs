@@ -19,7 +19,7 @@ pub struct Judge<'a> {
     pub subject: Subject,
     pub flow: Option<FlowId>,
     /// `None` when a judgement is made after the packet has gone by.
-    pub packet: Option<(&'a Observation<'a>, Roce<'a>)>,
+    pub packet: Option<(&'a Observation<'a>, &'a Roce<'a>)>,
     /// The first error of this packet.
     pub leading: Option<FindingKey>,
     /// How many findings the frame had touched before this packet of it.
@@ -207,12 +207,12 @@ impl<'a> Judge<'a> {
     }
 }
 
-fn excerpt((observation, roce): (&Observation<'_>, Roce<'_>), field: Option<Field>) -> Excerpt {
+fn excerpt((observation, roce): (&Observation<'_>, &Roce<'_>), field: Option<Field>) -> Excerpt {
     let bytes = &observation.bytes[..observation.bytes.len().min(MAX_EXCERPT)];
     Excerpt {
         start: observation.start,
         bytes: Bytes::copy_from_slice(bytes),
-        marked: field.and_then(|field| field.range(&roce, bytes.len())),
+        marked: field.and_then(|field| field.range(roce, bytes.len())),
         offset: observation.offset,
     }
 }

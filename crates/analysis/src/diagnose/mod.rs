@@ -2,10 +2,11 @@
 
 mod analyser;
 mod causes;
-pub mod coalesced;
+mod coalesced;
 mod connection;
 mod conventions;
 mod coverage;
+mod dissected;
 mod findings;
 mod flows;
 mod framing;
@@ -17,6 +18,7 @@ mod learn;
 mod macs;
 mod marks;
 mod memory;
+mod neighbours;
 mod observation;
 mod parameters;
 mod pauses;
@@ -32,9 +34,11 @@ mod surroundings;
 mod tests;
 mod tracker;
 mod unknowns;
+mod watch;
 
 pub use analyser::Analyser;
 pub use connection::{Connection, ConnectionId, End, EndId, Origin, Path, Region};
+pub use dissected::Dissected;
 pub use findings::counted;
 pub use observation::{Annotation, Observation, Options, Place};
 pub use recovery::{Reaction, Recovery};

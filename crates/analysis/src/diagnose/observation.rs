@@ -137,8 +137,9 @@ impl<'a> Observation<'a> {
     }
 
     /// Its Ethernet header, if the MACs can be judged.
-    pub(super) fn link_of(&self, frame: &Frame<'_>) -> Option<Ethernet> {
-        frame.ethernet.filter(|_| !self.made_up_macs)
+    #[inline]
+    pub(super) fn link_of<'f>(&self, frame: &'f Frame<'_>) -> Option<&'f Ethernet> {
+        frame.ethernet.as_ref().filter(|_| !self.made_up_macs)
     }
 }
 

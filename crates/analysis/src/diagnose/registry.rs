@@ -5,11 +5,12 @@ use std::collections::{BTreeMap, VecDeque};
 use rustc_hash::FxHashMap;
 
 use super::connection::compatible;
-use super::flows::FlowId;
+use super::flows::{FlowId, MAX_FLOWS};
 use super::{Connection, ConnectionId, EndId, Origin, Path};
 use crate::wire::{Mtu, Psn, Qpn, Transport};
 
-pub const MAX_CONNECTIONS: usize = 1 << 16;
+/// Half of them have no flow, and can make room.
+pub const MAX_CONNECTIONS: usize = 2 * MAX_FLOWS;
 /// Closed connections are kept for the sake of senders that go on with their numbers.
 const MAX_CLOSED: usize = 256;
 /// How many of the newest connections a wrong number is held against.

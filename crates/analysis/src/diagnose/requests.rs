@@ -84,6 +84,7 @@ impl Flow {
     }
 
     /// Returns whether the request is one that was not seen before.
+    #[inline(always)]
     pub fn judge_request(
         &mut self,
         packet: &Packet<'_>,
@@ -95,7 +96,10 @@ impl Flow {
         self.conventions.watch_request(packet, judge);
         let is_sequenced = self.transport != Some(Transport::Ud);
         let (stream, setting) = self.stream_in(conditions);
-        let admitted = is_sequenced.then(|| stream.admit(sent, setting, judge));
+        let admitted = match is_sequenced {
+            true => Some(stream.admit(sent, setting, judge)),
+            false => None,
+        };
         let is_new = admitted.is_none_or(|admitted| admitted.is_new());
         let shown_mtu = self
             .mtu_sent

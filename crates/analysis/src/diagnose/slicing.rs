@@ -33,7 +33,7 @@ impl Slicing {
         observation: &Observation<'_>,
         judge: &mut Judge<'_>,
     ) -> Option<usize> {
-        let ip = roce.ip?;
+        let ip = roce.ip.as_ref()?;
         let room = observation.len() - ip.offset;
         if ip.total_len <= room {
             if ip.total_len > self.longest {

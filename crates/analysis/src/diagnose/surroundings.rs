@@ -131,9 +131,10 @@ impl Surroundings {
     }
 
     /// Whoever sends to an address has its MAC, even if the capture lacks the response.
-    pub fn note_sent(&mut self, path: Path) {
+    #[inline]
+    pub fn note_sent(&mut self, path: &Path) {
         if !self.questions.is_empty() {
-            self.questions.remove(&path);
+            self.questions.remove(path);
         }
     }
 

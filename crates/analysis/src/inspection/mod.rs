@@ -11,15 +11,15 @@ use super::known_setup::KnownSetup;
 use super::notes::Note;
 use crate::capture::{self, Direction, FileSpan, Reader, Record};
 use crate::diagnose::{
-    Analyser, Annotation, Connection, ConnectionId, EndId, Finding, FindingKey, Observation,
-    Options, Place, Report, counted,
+    Analyser, Annotation, Connection, ConnectionId, Dissected, EndId, Finding, FindingKey,
+    Observation, Options, Place, Report, counted,
 };
 use crate::endpoint::faults::Mark;
 use crate::rules::Severity;
-use crate::wire::Icrc;
+use crate::wire::{Icrc, Roce};
 use reactions::Reactions;
 use refusals::Refusals;
-use relay::Computed;
+use relay::{Computed, Consumer};
 
 #[derive(Debug)]
 struct Inspection {
@@ -49,7 +49,12 @@ impl Inspection {
 
     /// `None` for a record that is not to be judged.
     #[inline(always)]
-    fn observe(&mut self, record: &Record<'_>, icrc: Computed) -> Option<Annotation<'_>> {
+    fn observe(
+        &mut self,
+        record: &Record<'_>,
+        frame: &Dissected<'_>,
+        icrc: Computed,
+    ) -> Option<Annotation<'_>> {
         if record.dropped_before > 0 {
             self.analyser.gap();
         }
@@ -92,7 +97,10 @@ impl Inspection {
             self.analyser.observe_unknown(&observation);
             return None;
         }
-        (!record.is_gap()).then(|| self.analyser.observe(&observation))
+        if record.is_gap() {
+            return None;
+        }
+        Some(self.analyser.observe_dissected(&observation, frame))
     }
 
     fn take_notes(&mut self, comment: &str, place: Place) {
@@ -109,6 +117,18 @@ impl Inspection {
     }
 }
 
+impl Consumer for Inspection {
+    #[inline(always)]
+    fn take(&mut self, record: &Record<'_>, frame: &Dissected<'_>, icrc: Computed) {
+        self.observe(record, frame, icrc);
+    }
+
+    fn needs_payloads(&self) -> bool {
+        self.reactions.is_on()
+    }
+}
+
+#[inline]
 pub fn place_of(record: &Record<'_>) -> Place {
     Place {
         frame: record.number,
@@ -131,6 +151,9 @@ pub struct Analysis {
 #[derive(Debug)]
 pub struct Visit<'a, 's> {
     pub record: &'a Record<'a>,
+    pub frame: &'a Dissected<'a>,
+    /// `None` unless it is RoCE.
+    pub icrc: Option<Icrc>,
     /// More than the record says, if a mirror has cut the frame.
     pub wire_len: usize,
     pub sender: Option<EndId>,
@@ -149,10 +172,7 @@ impl Analysis {
     pub fn of(reader: &mut Reader<'_>, options: Options) -> Result<Analysis, capture::Error> {
         let mut inspection = Inspection::new(options.clone());
         reader.set_roce_port(options.udp_port);
-        relay::relay(reader, options.udp_port, |record, icrc| {
-            inspection.observe(record, icrc);
-            inspection.reactions.is_on()
-        })?;
+        relay::relay(reader, options.udp_port, &mut inspection)?;
         if let Some(time) = reader.listened_until() {
             inspection.analyser.pass_time(time);
             inspection.reactions.pass_time(time);
@@ -228,7 +248,16 @@ impl Analysis {
         let mut findings = Vec::new();
         reader.set_roce_port(self.options.udp_port);
         while let Some(record) = reader.next_record()? {
-            let annotation = inspection.observe(&record, Computed::default());
+            let frame = Dissected::new(record.bytes, record.start, self.options.udp_port);
+            let result = frame.frame().roce().map(Roce::icrc);
+            let annotation = inspection.observe(
+                &record,
+                &frame,
+                Computed {
+                    result,
+                    on_wire: None,
+                },
+            );
             let keys = annotation.iter().flat_map(|annotation| annotation.findings);
             findings.clear();
             findings.extend(keys.filter_map(|key| standing.get(key).copied()));
@@ -239,6 +268,8 @@ impl Analysis {
             let sender = annotation.and_then(|annotation| annotation.sender);
             visit(&Visit {
                 record: &record,
+                frame: &frame,
+                icrc: result,
                 wire_len: uncut_len.unwrap_or(record.original_len),
                 sender: sender.map(|end_id| self.analyser.settled_end_id(end_id)),
                 findings: &findings,

@@ -6,7 +6,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use super::Spot;
 use super::outcome::Omission;
 use crate::capture::Direction;
-use crate::diagnose::{EndId, Place, coalesced};
+use crate::diagnose::{EndId, Place};
 use crate::endpoint::faults::Mark;
 use crate::endpoint::framer::Hop;
 use crate::inspection::{Visit, place_of};
@@ -57,9 +57,8 @@ impl Item {
     /// Several if segmentation offload has joined them, and none of what has no part in a replay.
     pub fn all_in(visit: &Visit<'_, '_>, udp_port: u16) -> Vec<Result<Item, Omission>> {
         let record = visit.record;
-        let frame = Frame::parse(record.bytes, record.start, udp_port);
         let mark = record.comment.and_then(Mark::in_comment);
-        let Some(roce) = frame.roce() else {
+        let Some(icrc) = visit.icrc else {
             return Vec::new();
         };
         let is_forced_answer =
@@ -67,23 +66,24 @@ impl Item {
         if is_forced_answer || mark.is_some_and(Mark::is_lost) {
             return vec![Err(Omission::Injected)];
         }
-        let is_bad = matches!(roce.icrc(), Icrc::Bad { .. });
-        match is_bad.then(|| coalesced::split(&frame, roce, record.start)) {
+        match matches!(icrc, Icrc::Bad { .. }).then(|| visit.frame.segments()) {
             Some(Some(parts)) => (parts.iter())
-                .filter_map(|part| Item::new(visit, part, part.len(), udp_port))
+                .filter_map(|(part, icrc)| {
+                    let frame = Frame::parse(part, record.start, udp_port);
+                    Item::new(visit, &frame, icrc?, part.len())
+                })
                 .collect(),
-            _ => Vec::from_iter(Item::new(visit, record.bytes, visit.wire_len, udp_port)),
+            _ => Vec::from_iter(Item::new(visit, visit.frame.frame(), icrc, visit.wire_len)),
         }
     }
 
     fn new(
         visit: &Visit<'_, '_>,
-        bytes: &[u8],
+        frame: &Frame<'_>,
+        icrc: Icrc,
         wire_len: usize,
-        udp_port: u16,
     ) -> Option<Result<Item, Omission>> {
         let record = visit.record;
-        let frame = Frame::parse(bytes, record.start, udp_port);
         let roce = frame.roce()?;
         let bth = Bth::parse(roce.transport());
         let operation = bth.map(|bth| bth.opcode.operation());
@@ -99,7 +99,7 @@ impl Item {
             return Some(Err(Omission::OtherTransport));
         }
         let path = match roce.ip {
-            Some(ip) => Path::new(&ip, roce.icrc()),
+            Some(ip) => Path::new(&ip, icrc),
             None => unaddressed(visit.sender),
         };
         let is_answer = operation.is_some_and(Operation::is_response);
@@ -111,7 +111,7 @@ impl Item {
         Some(Ok(Item {
             place: place_of(record),
             start: record.start,
-            frame: bytes.to_vec(),
+            frame: frame.bytes.to_vec(),
             wire_len,
             spot: (
                 if is_answer {

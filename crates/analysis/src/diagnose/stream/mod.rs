@@ -19,6 +19,7 @@ mod spills;
 mod stall;
 mod start;
 
+use std::ops::Range;
 use std::time::Duration;
 
 pub use super::history::Sent;
@@ -28,6 +29,7 @@ pub use silence::Silence;
 use super::findings::Limit;
 use super::history::{self, At, History, Relation, psn_of, unwrap};
 use super::judge::Judge;
+use super::neighbours::Span;
 use super::parameters::Parameters;
 use super::{FindingKey, Place, causes};
 use crate::connect::spec::SenderSpec;
@@ -136,6 +138,7 @@ impl Stream {
         self.responses.count > 0
     }
 
+    #[inline]
     fn at(&self, psn: Psn) -> At {
         let newest = self.history.sent.back().map(|sent| sent.at);
         unwrap(psn, newest.or(self.acked).unwrap_or(psn.value().into()))
@@ -143,14 +146,25 @@ impl Stream {
 
     /// Whether a response with this PSN is likely to be for these requests.
     pub fn expects(&self, psn: Psn) -> bool {
+        self.expected().contains(&self.at(psn))
+            || !self.history.sent.is_empty() && self.numbering.before_restart == Some(psn + 1)
+    }
+
+    fn expected(&self) -> Range<At> {
         const BEFORE: At = 1024;
         const BEYOND: At = 4096;
-        let Some((oldest, newest)) = self.history.sent.front().zip(self.history.sent.back()) else {
-            return false;
-        };
-        let end = newest.end(None).1.min(newest.at + FAR);
-        (oldest.at - BEFORE..end + BEYOND).contains(&self.at(psn))
-            || self.numbering.before_restart == Some(psn + 1)
+        let ends = self.history.sent.front().zip(self.history.sent.back());
+        ends.map_or(0..0, |(oldest, newest)| {
+            oldest.at - BEFORE..newest.end(None).1.min(newest.at + FAR) + BEYOND
+        })
+    }
+
+    /// Holds every PSN that it expects.
+    pub fn expected_span(&self) -> Span {
+        match (self.numbering.before_restart, self.expected()) {
+            (None, expected) => Span::between(expected.start, expected.end),
+            (Some(_), _) => Span::ALL,
+        }
     }
 
     /// The flow was held against a connection that is not its own.
@@ -161,6 +175,7 @@ impl Stream {
     }
 
     /// Whether this request looks like the start of a new life of the sender.
+    #[inline]
     pub fn breaks_at(&self, sent: &Sent, place: Place, setting: Setting<'_>) -> Option<Break> {
         let (least, most) = self.history.next(setting.mtu)?;
         let at = self.at(sent.psn());
@@ -200,6 +215,7 @@ impl Stream {
     }
 
     /// Places a request among the others, and judges its PSN.
+    #[inline(always)]
     pub fn admit(&mut self, sent: Sent, setting: Setting<'_>, judge: &mut Judge<'_>) -> Admitted {
         self.follow_wrong_start(sent.psn(), judge);
         let mut sent = Sent {
@@ -259,6 +275,7 @@ impl Stream {
     }
 
     /// Remembers a request once it has been checked. `open` is what is open after it.
+    #[inline(always)]
     pub fn record(
         &mut self,
         admitted: Admitted,
@@ -281,7 +298,7 @@ impl Stream {
             Relation::Next | Relation::Ahead(_) => history.insert(history.sent.len(), sent, depth),
             Relation::Late(index) => history.insert(index, sent, depth),
             Relation::Clash(index) if history.sent[index].at == sent.at => {
-                history.sent[index] = sent
+                history.replace(index, sent)
             }
             Relation::Clash(index) => history.insert(index + 1, sent, depth),
             Relation::Repeat(index) => history.sent[index].fault = fault,

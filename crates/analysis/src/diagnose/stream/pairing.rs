@@ -2,6 +2,7 @@
 
 use super::Stream;
 use crate::diagnose::findings::Claim;
+use crate::diagnose::neighbours::Span;
 use crate::rules::Severity;
 use crate::wire::Psn;
 
@@ -30,6 +31,18 @@ impl Stream {
     pub fn awaits(&self, psn: Psn) -> bool {
         let is_open = self.acked.is_none_or(|acked| acked <= self.at(psn));
         self.has_sent(psn) && (is_open || self.pairing.has_mismatch)
+    }
+
+    /// Holds every PSN that it awaits.
+    pub fn awaited_span(&self) -> Span {
+        let ends = self.history.sent.front().zip(self.history.sent.back());
+        ends.map_or(Span::default(), |(oldest, newest)| {
+            let acked = self.acked.filter(|_| !self.pairing.has_mismatch);
+            Span::between(
+                oldest.at.max(acked.unwrap_or(oldest.at)),
+                newest.end(None).1,
+            )
+        })
     }
 
     pub fn wants_pairing_test(&self) -> bool {

@@ -16,9 +16,11 @@ pub struct Seal {
 }
 
 impl Seal {
-    #[inline]
-    pub fn of(roce: &Roce<'_>, icrc: u32) -> Option<Seal> {
-        let (ip, udp) = (roce.ip.filter(|ip| !ip.has_options())?, roce.udp?);
+    /// `icrc` is given where it was cut from the frame.
+    #[inline(always)]
+    pub fn of(roce: &Roce<'_>, icrc: Option<u32>) -> Option<Seal> {
+        let icrc = icrc.or_else(|| roce.icrc_on_wire())?;
+        let (ip, udp) = (roce.ip.as_ref().filter(|ip| !ip.has_options())?, roce.udp?);
         let bth = roce.transport().first_chunk::<9>()?;
         let ([id_high, id_low], [port_high, port_low]) =
             (ip.id.to_be_bytes(), udp.source_port.to_be_bytes());

@@ -68,6 +68,7 @@ impl Tracker {
         }
     }
 
+    #[inline]
     pub fn conditions(&self, now: Place) -> Conditions {
         Conditions {
             last_gap: self.last_gap,
@@ -111,17 +112,23 @@ impl Tracker {
         }
     }
 
-    pub fn flow_of(&mut self, judge: &mut Judge<'_>) -> FlowId {
-        self.flows.find(&judge.subject).unwrap_or_else(|| {
-            if self.flows.len() >= MAX_FLOWS {
-                self.retire_quietest(judge);
-            }
-            let id = self.flows.open(judge.subject, judge.place);
-            if let Some((flow, sender)) = self.flows.get_mut(id).zip(self.sender) {
-                flow.sender = sender;
-            }
-            id
-        })
+    #[inline]
+    pub fn flow_of(&mut self, subject: &Subject, judge: &mut Judge<'_>) -> FlowId {
+        self.flows
+            .find(subject)
+            .unwrap_or_else(|| self.open_flow(judge))
+    }
+
+    #[cold]
+    fn open_flow(&mut self, judge: &mut Judge<'_>) -> FlowId {
+        if self.flows.len() >= MAX_FLOWS {
+            self.retire_quietest(judge);
+        }
+        let id = self.flows.open(judge.subject, judge.place);
+        if let Some((flow, sender)) = self.flows.get_mut(id).zip(self.sender) {
+            flow.sender = sender;
+        }
+        id
     }
 
     fn retire_quietest(&mut self, judge: &mut Judge<'_>) {

@@ -4,11 +4,17 @@ use super::Tracker;
 use crate::diagnose::Origin;
 use crate::diagnose::flows::{Flow, FlowId};
 use crate::diagnose::judge::Judge;
+use crate::diagnose::neighbours::Neighbour;
 use crate::rules::Rule;
 use crate::wire::{Psn, Transport};
 
 fn is_inferred(flow: &Flow) -> bool {
     flow.params.connection.origin == Origin::Inferred
+}
+
+fn only<'a>(mut flows: impl Iterator<Item = &'a Flow>) -> Option<FlowId> {
+    let first = flows.next()?;
+    flows.next().is_none().then_some(first.id)
 }
 
 impl Tracker {
@@ -23,35 +29,39 @@ impl Tracker {
         {
             return None;
         }
-        let fitting = self
-            .flows
-            .along(flow.subject.path.reversed())
-            .filter(|other| {
-                other.transport.is_some_and(Transport::is_reliable) && other.stream.expects(psn)
-            });
-        let fitting: Vec<_> = fitting.collect();
-        let is_free = |other: &&&Flow| {
-            let is_unanswered = other.stray.is_some()
-                || other.partner.is_none_or(|id| self.flows.get(id).is_none());
-            is_unanswered && (is_inferred(other) || other.stray.is_some() || is_inferred(flow))
+        let (path, port, is_own_inferred) = (
+            flow.subject.path.reversed(),
+            flow.source_port,
+            is_inferred(flow),
+        );
+        let flows = self.flows.survey();
+        let fits = |other: &&Flow| {
+            other.transport.is_some_and(Transport::is_reliable) && other.stream.expects(psn)
         };
-        let free: Vec<_> = fitting.iter().filter(is_free).collect();
+        let free = |only_same_port: bool| {
+            let may_be_free = move |other: &Neighbour| {
+                other.expected.holds(psn)
+                    && (!only_same_port || other.source_port == port)
+                    && other.answered_by.is_none_or(|id| !flows.0.has(id))
+            };
+            (flows.along(path, may_be_free).filter(fits))
+                .filter(|other| is_inferred(other) || other.stray.is_some() || is_own_inferred)
+        };
         // Linux and ConnectX derive one source port from both QPNs.
-        let same_port: Vec<_> = free
-            .iter()
-            .filter(|other| other.source_port == flow.source_port)
-            .collect();
-        let senders = free.iter().filter(|other| other.stream.has_sent(psn));
-        let requester = match (&free[..], &same_port[..], &Vec::from_iter(senders)[..]) {
-            ([only], ..) => Some(only.id),
-            (_, [only], _) | (.., [only]) => Some(only.id),
-            _ => None,
+        let requester = only(free(false))
+            .or_else(|| only(free(true)))
+            .or_else(|| only(free(false).filter(|other| other.stream.has_sent(psn))));
+        let fitting = || {
+            flows
+                .along(path, |other| other.expected.holds(psn))
+                .filter(fits)
         };
-        if fitting.len() > 1 || requester.is_none() {
-            let rivals: Vec<_> = fitting.iter().map(|other| other.id).collect();
-            rivals
-                .into_iter()
-                .for_each(|rival| self.doubt(rival, judge));
+        if requester.is_none() || fitting().nth(1).is_some() {
+            let undoubted =
+                flows.along(path, |other| !other.has_rival && other.expected.holds(psn));
+            for rival in Vec::from_iter(undoubted.filter(fits).map(|other| other.id)) {
+                self.doubt(rival, judge);
+            }
         }
         let requester = requester?;
         if self.flows.get(requester)?.stray.is_some() {
@@ -68,8 +78,10 @@ impl Tracker {
     pub(super) fn test_pairing(&mut self, id: FlowId, psn: Psn) -> Option<()> {
         let flow = self.flows.get(id)?;
         (flow.stream.wants_pairing_test() && is_inferred(flow)).then_some(())?;
-        let fits_another = (self.flows.along(flow.subject.path))
-            .any(|other| other.id != id && other.stream.awaits(psn));
+        let path = flow.subject.path;
+        let may_await = |other: &Neighbour| other.awaited.holds(psn) && other.id != id;
+        let fits_another =
+            (self.flows.survey().along(path, may_await)).any(|other| other.stream.awaits(psn));
         self.flows
             .get_mut(id)?
             .stream
@@ -78,19 +90,15 @@ impl Tracker {
     }
 
     /// Whether another flow beside this one has responses that found no requests, and would fit these.
-    fn is_answered_alike(&self, id: FlowId, requester: FlowId) -> bool {
-        let Some((flow, requester)) = self.flows.get(id).zip(self.flows.get(requester)) else {
+    fn is_answered_alike(&mut self, id: FlowId, requester: FlowId) -> bool {
+        let flows = self.flows.survey();
+        let Some((flow, requester)) = flows.0.get(id).zip(flows.0.get(requester)) else {
             return false;
         };
-        let mut others = self
-            .flows
-            .along(flow.subject.path)
-            .filter(|other| other.id != id && other.partner.is_none());
-        others.any(|other| {
-            other
-                .unpaired_psn
-                .is_some_and(|psn| requester.stream.expects(psn))
-        })
+        let (stream, expected) = (&requester.stream, requester.stream.expected_span());
+        let fits = |psn| expected.holds(psn) && stream.expects(psn);
+        let is_alike = |other: &Neighbour| other.unpaired_psn.is_some_and(fits) && other.id != id;
+        flows.along(flow.subject.path, is_alike).next().is_some()
     }
 
     /// The responses that this flow was given may have been another's.
@@ -149,14 +157,13 @@ impl Tracker {
         let Some(flow) = self.flows.get(id).filter(|flow| is_inferred(flow)) else {
             return;
         };
-        let rivals = self
-            .flows
-            .along(flow.subject.path)
-            .filter(|other| other.id != id && other.stream.expects(psn));
-        let mut rivals: Vec<_> = rivals.map(|other| other.id).collect();
-        if !rivals.is_empty() {
-            rivals.push(id);
+        let (path, flows) = (flow.subject.path, self.flows.survey());
+        let is_rival = |other: &&Flow| other.id != id && other.stream.expects(psn);
+        if !(flows.along(path, |other| other.expected.holds(psn))).any(|other| is_rival(&other)) {
+            return;
         }
+        let undoubted = flows.along(path, |other| !other.has_rival && other.expected.holds(psn));
+        let rivals = Vec::from_iter(undoubted.filter(is_rival).map(|other| other.id).chain([id]));
         for rival in rivals {
             self.doubt(rival, judge);
         }

@@ -9,7 +9,7 @@ use crate::diagnose::judge::Judge;
 use crate::diagnose::marks::Field;
 use crate::diagnose::parameters::Parameters;
 use crate::diagnose::stream::{Break, Seal, Sent, Stream};
-use crate::rules::request::payload_fits_opcode;
+use crate::rules::request::{pad_right, payload_fits_opcode};
 use crate::rules::response::syndrome_fits;
 use crate::rules::{Check, Facts, Rule, Severity, Violation};
 use crate::wire::{Ip, Mtu, Operation, Packet, Qpn, Transport};
@@ -78,6 +78,7 @@ impl Tracker {
         packet.opcode().transport().is_none() && !holders.any(|(_, entry)| entry.stated)
     }
 
+    #[inline]
     fn learn_transport(&mut self, arrived: &Arrived<'_>) -> Option<()> {
         let flow = self.flows.get_mut(arrived.flow)?;
         let transport = arrived.packet.opcode().transport();
@@ -215,21 +216,27 @@ impl Tracker {
     }
 
     fn follow_response(&mut self, arrived: &Arrived<'_>, judge: &mut Judge<'_>) -> Option<()> {
-        let (id, mut packet) = (arrived.flow, *arrived.packet);
+        let (id, mut mended) = (arrived.flow, None);
         self.learn_transport(arrived);
         let flow = self.flows.get_mut(id)?;
         flow.responses += 1;
-        flow.judge_delivery(&packet, judge);
-        flow.mend_pad(&mut packet, judge);
-        if let Some(violation) = syndrome_fits(&packet).violation() {
+        flow.judge_delivery(arrived.packet, judge);
+        if pad_right(arrived.packet, &Facts::default())
+            .violation()
+            .is_some()
+        {
+            flow.mend_pad(mended.insert(*arrived.packet), judge);
+        }
+        let packet = mended.as_ref().unwrap_or(arrived.packet);
+        if let Some(violation) = syndrome_fits(packet).violation() {
             judge.violation(violation, Vec::new);
         }
         let (partner, mtu) = (flow.partner, flow.params.connection.mtu);
         let sends = flow.requests > 0;
         let partner = partner.filter(|partner| self.flows.get(*partner).is_some());
         let fit = match partner.or_else(|| self.pair(id, packet.psn(), judge)) {
-            Some(requester) => self.answer(requester, arrived, &packet, sends, judge)?,
-            None => self.answer_unseen(id, &packet, judge)?,
+            Some(requester) => self.answer(requester, arrived, packet, sends, judge)?,
+            None => self.answer_unseen(id, packet, judge)?,
         };
         let facts = Facts {
             mtu,
@@ -240,11 +247,11 @@ impl Tracker {
             Check::Fail(Violation::ResponseOpcode { .. }) if flow.missizes_responses => None,
             Check::Fail(violation) => Some(violation),
             _ if flow.missizes_responses => None,
-            _ => payload_fits_opcode(&packet, &facts).violation(),
+            _ => payload_fits_opcode(packet, &facts).violation(),
         };
         if let Some(violation) = violation {
             flow.missizes_responses |= violation.rule() == Rule::ResponseLength;
-            flow.blame_shape(violation, &packet, judge);
+            flow.blame_shape(violation, packet, judge);
         }
         Some(())
     }

@@ -1,0 +1,103 @@
+//! The part of a frame's judgement that depends on no other frame, and so can be done ahead.
+
+use std::cell::OnceCell;
+
+use super::coalesced::{self, Segments};
+use super::stream::Seal;
+use super::{Path, Subject};
+use crate::rules::framing::{self, Arrival};
+use crate::wire::{Bth, Frame, Packet, Start};
+
+/// A parsed frame, and the flow that it belongs to.
+#[derive(Debug)]
+pub struct Dissected<'a> {
+    pub(super) frame: Frame<'a>,
+    pub(super) subject: Subject,
+    pub(super) bth: Option<Bth>,
+    pub(super) vetted: Option<Vetted<'a>>,
+    start: Start,
+    segments: OnceCell<Option<Box<Segments>>>,
+}
+
+/// The packet of a frame that has a good ICRC and passes the frame checks.
+#[derive(Debug)]
+pub struct Vetted<'a> {
+    pub packet: Packet<'a>,
+    pub seal: Option<Seal>,
+    pub vantage: u16,
+}
+
+impl<'a> Dissected<'a> {
+    #[inline(always)]
+    pub fn new(bytes: &'a [u8], start: Start, udp_port: u16) -> Dissected<'a> {
+        Dissected::of(Frame::parse(bytes, start, udp_port), start)
+    }
+
+    #[inline(always)]
+    pub(super) fn of(frame: Frame<'a>, start: Start) -> Dissected<'a> {
+        let mut dissected = Dissected::unaddressed(frame, start);
+        dissected.address();
+        dissected
+    }
+
+    /// [`Self::address`] completes it. For many frames, two passes are faster than one: a processor
+    /// is slow to copy an address that it has just stored.
+    #[inline(always)]
+    pub(crate) fn unaddressed(frame: Frame<'a>, start: Start) -> Dissected<'a> {
+        Dissected {
+            frame,
+            subject: Subject::default(),
+            bth: None,
+            vetted: None,
+            start,
+            segments: OnceCell::new(),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn address(&mut self) {
+        let frame = &self.frame;
+        self.bth = (frame.roce()).and_then(|roce| Bth::parse(frame.bytes.get(roce.offset..)?));
+        self.subject.qpn = self.bth.map(|bth| bth.dest_qpn);
+        if let Some(ip) = &frame.ip {
+            self.subject.path = Path::between(ip.source, ip.destination);
+        }
+    }
+
+    /// For a sniffer's frame with a good ICRC. The arguments are those of its observation.
+    #[inline(always)]
+    pub(crate) fn vet(&mut self, wire_len: usize, icrc_value: Option<u32>) {
+        let (frame, own_mac) = (&self.frame, None);
+        if let Some(roce) = frame.roce()
+            && framing::passes(frame, roce, &Arrival { own_mac, wire_len })
+            && let Ok(packet) = roce.packet()
+        {
+            self.vetted = Some(Vetted {
+                packet,
+                seal: Seal::of(roce, icrc_value),
+                vantage: vantage(frame),
+            });
+        }
+    }
+
+    pub fn frame(&self) -> &Frame<'a> {
+        &self.frame
+    }
+
+    /// Its packets, if segmentation offload has joined several. They are looked for once.
+    pub fn segments(&self) -> Option<&Segments> {
+        let split = || coalesced::split(&self.frame, self.frame.roce()?, self.start);
+        self.segments
+            .get_or_init(|| split().map(Box::new))
+            .as_deref()
+    }
+}
+
+/// A router lowers the hop limit and sends from its own MAC, and a tunnel's end does one of the two.
+#[inline]
+pub fn vantage(frame: &Frame<'_>) -> u16 {
+    let source = frame.ethernet.as_ref().map_or(0, |ethernet| {
+        ethernet.source.0.into_iter().fold(0, u8::wrapping_add)
+    });
+    u16::from_be_bytes([frame.ip.as_ref().map_or(0, |ip| ip.hop_limit), source])
+}

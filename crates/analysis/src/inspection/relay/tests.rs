@@ -1,0 +1,107 @@
+use std::io::{self, Read};
+use std::time::Duration;
+
+use super::*;
+use crate::capture::{PcapWriter, Writer};
+use crate::wire::{Envelope, Headers, Opcode, Psn, Qpn, ROCE_PORT};
+
+/// Enough for several turns of each thread.
+const RECORDS: usize = FIRST_BATCH.records + 4 * BATCH.records + 7;
+
+/// A record without its bytes, the first of those, its comment and its ICRC.
+type Taken = (Record<'static>, Vec<u8>, Option<String>, Option<Icrc>);
+
+#[derive(Default)]
+struct Seen(Vec<Taken>);
+
+impl Seen {
+    fn add(&mut self, record: &Record<'_>, icrc: Option<Icrc>) {
+        let head = record.bytes[..record.bytes.len().min(HEAD)].to_vec();
+        let bare = Record {
+            bytes: &[],
+            comment: None,
+            ..*record
+        };
+        self.0
+            .push((bare, head, record.comment.map(str::to_owned), icrc));
+    }
+}
+
+impl Consumer for Seen {
+    fn take(&mut self, record: &Record<'_>, frame: &Dissected<'_>, icrc: Computed) {
+        assert_eq!(frame.frame().bytes, record.bytes);
+        self.add(record, icrc.result);
+    }
+
+    fn needs_payloads(&self) -> bool {
+        false
+    }
+}
+
+/// Plain frames, and frames that differ from those in one way, as pcap and as pcapng.
+fn captures() -> [Vec<u8>; 2] {
+    let (mut rng, mut files) = (softroce_testing::seeded(), [Vec::new(), Vec::new()]);
+    let [pcap, pcapng] = &mut files;
+    let (mut pcap, mut pcapng) = (
+        PcapWriter::new(pcap).unwrap(),
+        Writer::new(pcapng, &[]).unwrap(),
+    );
+    let envelope = Envelope::between([198, 18, 0, 2].into(), [198, 18, 0, 1].into());
+    for index in 0..RECORDS as u32 {
+        let headers = Headers::new(Opcode::WRITE_MIDDLE, Qpn::new(0x11), Psn::new(index));
+        let mut frame = envelope.frame(&headers.with_payload(&[7; 256][..rng.usize(248..=256)]));
+        let mut original_len = frame.len();
+        match rng.u8(..8) {
+            0 => frame[rng.usize(..64)] ^= 1 << rng.u8(..8),
+            1 => frame.truncate(rng.usize(1..original_len)),
+            2 => frame.extend(&[0; 64][..rng.usize(..64)]),
+            3 => original_len += 4,
+            _ => {}
+        }
+        let record = Record {
+            time: Some(Duration::from_micros(u64::from(index) * 700)),
+            comment: (rng.u8(..8) == 0).then_some("a comment"),
+            original_len: original_len.max(frame.len()),
+            ..Record::new(Start::Ethernet, &frame)
+        };
+        pcap.write(&record).and(pcapng.write(&record)).unwrap();
+    }
+    pcap.finish().and(pcapng.finish()).unwrap();
+    files
+}
+
+#[test]
+fn it_gives_what_the_reader_gives_one_by_one() {
+    for file in captures() {
+        for file in [&file[..], &file[..file.len() - 9], &file[..file.len() / 2]] {
+            let open = || Reader::open(file, &Default::default()).unwrap();
+            let (mut single, mut expected) = (open(), Seen::default());
+            while let Some(record) = single.next_record().unwrap() {
+                let frame = Frame::parse(record.bytes, record.start, ROCE_PORT);
+                expected.add(&record, frame.roce().map(Roce::icrc));
+            }
+            let (mut reader, mut seen) = (open(), Seen::default());
+            relay(&mut reader, ROCE_PORT, &mut seen).unwrap();
+            assert!(seen.0.len() > RECORDS / 3 && seen.0.len() == expected.0.len());
+            assert_eq!(seen.0.iter().zip(&expected.0).find(|(a, b)| a != b), None);
+            assert_eq!(reader.notes(), single.notes());
+        }
+    }
+}
+
+#[test]
+fn a_failed_read_on_either_thread_is_an_error() {
+    struct Broken;
+    impl Read for Broken {
+        fn read(&mut self, _: &mut [u8]) -> io::Result<usize> {
+            Err(io::Error::other("the disk has gone"))
+        }
+    }
+    let [file, _] = captures();
+    for fifths in 1..5 {
+        let input = file[..file.len() * fifths / 5].chain(Broken);
+        let mut reader = Reader::open(input, &Default::default()).unwrap();
+        let error = relay(&mut reader, ROCE_PORT, &mut Seen::default()).unwrap_err();
+        assert!(error.to_string().contains("the disk has gone"), "{error}");
+    }
+}
