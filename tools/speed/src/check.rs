@@ -1,129 +1,123 @@
-//! A million packets, read by `softroce check` and by tshark.
+//! A million packets, read by `softroce check` and by tshark; and `check` with many queue pairs.
 
 use std::fs::{self, File};
-use std::io::{self, BufWriter, Write};
+use std::io;
 use std::path::Path;
-use std::process::{Command, Stdio};
-use std::time::{Duration, Instant};
+use std::process::{Command, Output, Stdio};
+use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use softroce_analysis::capture::{PcapWriter, Record};
-use softroce_proto::wire::{
-    Aeth, Credits, Envelope, Headers, Opcode, Psn, Qpn, Reth, Start, Syndrome,
-};
 
-use crate::process::program;
+use crate::captures::{self, write_pcap};
+use crate::formats;
+use crate::process::{command, program};
 use crate::table::{Table, Target};
 
 const PACKETS: u32 = 1_000_000;
-const QPS: u32 = 16;
-const MTU: usize = 1024;
-/// Each WRITE and its ACK.
-const EXCHANGE: [Opcode; 4] = [
-    Opcode::WRITE_FIRST,
-    Opcode::WRITE_MIDDLE,
-    Opcode::WRITE_LAST,
-    Opcode::ACKNOWLEDGE,
-];
 
 pub fn measure(table: &mut Table) -> Result<()> {
     let directory = tempfile::tempdir()?;
-    let path = directory.path().join("writes.pcap");
-    write_capture(File::create(&path)?, PACKETS)?;
-    let [ours, theirs] =
-        table.repeat(|| Ok([check(&path)?, tshark(&path)?].map(|rate| rate / 1e3)))?;
-    table.add(
-        "`check`, a million packets",
-        "kpps",
-        &ours,
-        ("`tshark -T fields`", &theirs),
-        Target::AtLeast(50.0),
-    );
+    beside_tshark(&directory.path().join("writes.pcap"), table)?;
     for packets in [PACKETS / 10, PACKETS, PACKETS * 10] {
         table.add_size(
             &format!("Its peak memory at {packets} packets"),
             peak_memory(packets)?,
         );
     }
+    with_many_qps(directory.path(), table)?;
+    formats::measure(directory.path(), table)
+}
+
+fn beside_tshark(path: &Path, table: &mut Table) -> Result<()> {
+    write_pcap(File::create(path)?, captures::writes(PACKETS, false))?;
+    let [ours, theirs] = table.repeat(|| {
+        let times = [judge("check", path, "icrc_good", PACKETS)?, tshark(path)?];
+        Ok(times.map(|milliseconds| f64::from(PACKETS) / milliseconds))
+    })?;
+    table.add(
+        "`check`, a million packets",
+        "kpps",
+        &ours,
+        ("`tshark -T fields`", &theirs),
+        Target::AtLeast(100.0),
+    );
+    Ok(fs::remove_file(path)?)
+}
+
+fn with_many_qps(directory: &Path, table: &mut Table) -> Result<()> {
+    let [clean, unexplained] = ["clean", "unexplained"]
+        .map(|name| move |qps: u32| directory.join(format!("{name}-{qps}.pcap")));
+    for qps in [30_000, 3000] {
+        write_pcap(File::create(clean(qps))?, captures::short_connections(qps))?;
+    }
+    for qps in [1000, 10] {
+        write_pcap(
+            File::create(unexplained(qps))?,
+            captures::random_icrcs(2000, qps),
+        )?;
+    }
+    let [many, few, many_bad, few_bad] = table.repeat(|| {
+        let clean = |qps| judge("check", &clean(qps), "icrc_good", 4 * qps);
+        let unexplained = |qps| judge("check", &unexplained(qps), "icrc_bad", 2000);
+        Ok([
+            clean(30_000)?,
+            clean(3000)?,
+            unexplained(1000)?,
+            unexplained(10)?,
+        ])
+    })?;
+    table.add(
+        "`check`, 30,000 QPs",
+        "ms",
+        &many,
+        ("3,000 QPs", &few),
+        Target::AtMost(12.0),
+    );
+    table.add(
+        "`check`, 2,000 unexplained ICRCs on 1,000 QPs",
+        "ms",
+        &many_bad,
+        ("on 10 QPs", &few_bad),
+        Target::AtMost(2.0),
+    );
     Ok(())
 }
 
-fn write_capture(out: impl Write, packets: u32) -> io::Result<()> {
-    let (client, server) = ([198, 18, 0, 2].into(), [198, 18, 0, 1].into());
-    let mut writer = PcapWriter::new(BufWriter::new(out))?;
-    for index in 0..packets {
-        let (exchange, step) = (index / 4, index % 4);
-        let (qp, message, opcode) = (exchange % QPS, exchange / QPS, EXCHANGE[step as usize]);
-        let psn = Psn::new((qp << 20) + 3 * message + step.min(2));
-        let frame = if opcode == Opcode::ACKNOWLEDGE {
-            let aeth = Some(Aeth {
-                syndrome: Syndrome::Ack(Credits::NOT_GIVEN),
-                msn: message + 1,
-            });
-            Envelope::between(server, client).frame(
-                &Headers {
-                    aeth,
-                    ..Headers::new(opcode, Qpn::new(0x200 + qp), psn)
-                }
-                .with_payload(&[]),
-            )
-        } else {
-            let reth = Some(Reth {
-                va: 0x7f00_0000_0000,
-                rkey: 0x1234,
-                len: 3 * MTU as u32,
-            });
-            let mut headers = Headers {
-                reth,
-                ..Headers::new(opcode, Qpn::new(0x100 + qp), psn)
-            };
-            headers.bth.ack_req = opcode == Opcode::WRITE_LAST;
-            Envelope::between(client, server).frame(&headers.with_payload(&[index as u8; MTU]))
-        };
-        writer.write(&Record {
-            time: Some(Duration::from_micros(index.into())),
-            ..Record::new(Start::Ethernet, &frame)
-        })?;
-    }
-    writer.finish().map(drop)
-}
-
-/// Its rate, and what it printed.
-fn timed(command: &mut Command) -> Result<(f64, Vec<u8>)> {
+/// Gives the command a file that is in the page cache. Returns its milliseconds and its output.
+pub fn timed(command: &mut Command, input: &Path) -> Result<(f64, Output)> {
+    io::copy(&mut File::open(input)?, &mut io::sink())?;
     let start = Instant::now();
-    let output = command
-        .output()
-        .with_context(|| format!("{:?} did not start", command.get_program()))?;
-    ensure!(output.status.success(), "{command:?} failed");
-    Ok((
-        f64::from(PACKETS) / start.elapsed().as_secs_f64(),
-        output.stdout,
-    ))
+    let output =
+        (command.output()).with_context(|| format!("{:?} did not start", command.get_program()))?;
+    Ok((start.elapsed().as_secs_f64() * 1e3, output))
 }
 
-fn check(path: &Path) -> Result<f64> {
-    let (rate, report) = timed(
-        Command::new(program("softroce")?)
-            .args(["check", "--json"])
-            .arg(path),
-    )?;
-    let report: serde_json::Value = serde_json::from_slice(&report)?;
+/// The milliseconds that softroce takes to count so many packets under this name in its report.
+pub fn judge(arguments: &str, path: &Path, counter: &str, packets: u32) -> Result<f64> {
+    let mut softroce = Command::new(program("softroce")?);
+    softroce.args(arguments.split(' ')).arg("--json").arg(path);
+    let (time, output) = timed(softroce.current_dir(path.with_file_name("")), path)?;
+    let report: serde_json::Value = serde_json::from_slice(&output.stdout)
+        .with_context(|| format!("{softroce:?}: {}", String::from_utf8_lossy(&output.stderr)))?;
     ensure!(
-        report["packets"]["icrc_good"] == PACKETS,
-        "not every ICRC was verified"
+        report["packets"][counter] == packets
+            && output.status.success() == (counter == "icrc_good"),
+        "{softroce:?} did not judge every packet rightly"
     );
-    Ok(rate)
+    Ok(time)
 }
 
 fn tshark(path: &Path) -> Result<f64> {
-    let fields =
-        "-T fields -e infiniband.bth.opcode -e infiniband.bth.destqp -e infiniband.bth.psn -n -r";
-    let (rate, lines) = timed(Command::new("tshark").args(fields.split(' ')).arg(path))?;
+    let fields = "-e infiniband.bth.opcode -e infiniband.bth.destqp -e infiniband.bth.psn";
+    let (time, output) = timed(
+        command(&format!("tshark -T fields {fields} -n -r")).arg(path),
+        path,
+    )?;
     ensure!(
-        lines.iter().filter(|byte| **byte == b'\n').count() == PACKETS as usize,
+        output.stdout.iter().filter(|byte| **byte == b'\n').count() == PACKETS as usize,
         "tshark did not read every packet"
     );
-    Ok(rate)
+    Ok(time)
 }
 
 /// Asked while `check` waits for the end of its input.
@@ -134,7 +128,10 @@ fn peak_memory(packets: u32) -> Result<u64> {
         .stdin(Stdio::piped())
         .stdout(Stdio::null())
         .spawn()?;
-    write_capture(check.stdin.as_mut().context("no standard input")?, packets)?;
+    write_pcap(
+        check.stdin.as_mut().context("no standard input")?,
+        captures::writes(packets, false),
+    )?;
     let status = fs::read_to_string(format!("/proc/{}/status", check.id()))?;
     ensure!(
         check.wait()?.success(),

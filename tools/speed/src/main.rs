@@ -2,9 +2,11 @@
 
 mod backlog;
 mod bare;
+mod captures;
 mod check;
 mod devices;
 mod engine;
+mod formats;
 mod guests;
 mod mpi;
 mod network;
@@ -55,7 +57,7 @@ enum Benchmark {
     Responder,
     /// Its cost for each frame of a ring that is full already, on one thread and on two
     Backlog,
-    /// softroce check beside tshark
+    /// softroce check beside tshark and text2pcap, with many queue pairs, and in each format
     Check,
     /// Stock perftest between two guests of the lab, beside rxe. It needs root
     Guests,
