@@ -15,3 +15,4 @@ mod streams;
 mod threads;
 mod trust;
 mod tunnels;
+mod xdp;

@@ -11,12 +11,14 @@ use crate::cable::Plug;
 use crate::endpoint::Medium;
 use crate::link::{
     self, Filter, Intent, Interface, Link, Offload, PacketLink, PacketOptions, Problem, Share,
-    SharedLink, TapLink, UdpLink, Uplink,
+    SharedLink, TapLink, UdpLink, Uplink, XdpSockets,
 };
 use crate::transport::Settings;
 use crate::wire::{Mac, Mtu, ROCE_PORT, Vlans};
 use crate::{Attachment, Runtime};
 
+/// Beside AF_XDP, a packet socket gets only what is not plain RoCE.
+const RING_BESIDE_XDP: usize = 16 << 20;
 /// In every network namespace, whatever its name.
 const LOOPBACK_INDEX: u32 = 1;
 
@@ -63,7 +65,7 @@ pub struct LinkOptions {
     pub offload: Offload,
     /// The path MTU that the link is checked for.
     pub path_mtu: Option<Mtu>,
-    /// Any but all QPNs takes packet sockets on an interface that is not shared.
+    /// Which of the links of [`Self::open_for_threads`] it is.
     pub shard: Shard,
 }
 
@@ -113,39 +115,75 @@ impl LinkOptions {
 
     /// `seed` is for our own IP stack.
     pub fn open(&self, seed: u64) -> Result<Opened, Problem> {
-        let mut opened = match self.shard {
-            Shard::ALL => self.open_place(seed)?,
-            _ => self.open_shard(seed)?,
-        };
+        let mut opened = self.open_place(seed)?;
         opened.attachment.peer_mac = opened.attachment.peer_mac.or(self.peer_mac);
         Ok(opened)
     }
 
-    /// Only the first shard has an IP stack, since it alone gets frames that are not RoCE.
-    fn open_shard(&self, seed: u64) -> Result<Opened, Problem> {
-        let refusal = |why| Problem::system("spread", "QPs over threads")(io::Error::other(why));
-        let name = match &self.place {
-            Place::Interface(name) if Interface::find(name)?.index != LOOPBACK_INDEX => name,
-            _ => {
-                return Err(refusal(
-                    "that takes an Ethernet interface, not lo, a TAP or a simulator",
-                ));
-            }
+    /// The link of the first thread, and those of the others. With several, or with AF_XDP, they
+    /// have the interface to themselves.
+    pub fn open_for_threads(
+        &self,
+        count: u32,
+        uses_xdp: bool,
+        seed: u64,
+    ) -> Result<(Opened, Vec<Attachment>), Problem> {
+        if count == 1 && !uses_xdp {
+            return Ok((self.open(seed)?, Vec::new()));
+        }
+        let what = if uses_xdp {
+            "AF_XDP"
+        } else {
+            "several threads"
         };
-        if Share::is_used(Some(name)) {
+        let refusal = |why| Problem::system("use", what)(io::Error::other(why));
+        let interface = match &self.place {
+            Place::Interface(name) => {
+                Some(Interface::find(name)?).filter(|it| it.index != LOOPBACK_INDEX)
+            }
+            _ => None,
+        };
+        let interface = interface.ok_or_else(|| {
+            refusal("that takes an Ethernet interface, not lo, a TAP or a simulator")
+        })?;
+        if Share::is_used(Some(&interface.name)) {
             return Err(refusal(
-                "another softroce process uses the interface, and threads cannot share it",
+                "another softroce process uses the interface, which cannot be shared then",
             ));
         }
-        if self.shard.index > 0 && !self.own_addresses.is_empty() {
-            let link = Box::new(self.open_packet(name, false)?);
-            return Ok(Attachment::new(link, Medium::Kernel, self.own_addresses.clone()).into());
-        }
-        let alone = LinkOptions {
+        let options = |index| LinkOptions {
+            shard: Shard { index, count },
             sharing: Sharing::None,
+            ring_bytes: if uses_xdp {
+                self.ring_bytes.min(RING_BESIDE_XDP)
+            } else {
+                self.ring_bytes
+            },
             ..self.clone()
         };
-        alone.open_place(seed)
+        let mut first = options(0).open(seed)?;
+        let mut links = vec![first.attachment];
+        for index in 1..count {
+            let link = Box::new(options(index).open_packet(&interface.name, false)?);
+            // Only the first has an IP stack, since it alone gets what is not RoCE.
+            links.push(match &self.own_addresses[..] {
+                [] => Attachment::of_kernel(link, interface.clone()),
+                own => Attachment::new(link, Medium::Kernel, own.to_vec()),
+            });
+        }
+        if uses_xdp {
+            let sockets = XdpSockets::open(&interface, self.udp_port, count, self.ring_bytes)?;
+            let join = |(old, sockets): (Attachment, XdpSockets)| {
+                Ok(Attachment {
+                    link: sockets.beside(old.link)?,
+                    ..old
+                })
+            };
+            let joined: io::Result<_> = links.into_iter().zip(sockets).map(join).collect();
+            links = joined.map_err(Problem::system("use", what))?;
+        }
+        first.attachment = links.remove(0);
+        Ok((first, links))
     }
 
     fn open_place(&self, seed: u64) -> Result<Opened, Problem> {

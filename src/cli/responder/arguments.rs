@@ -58,6 +58,10 @@ pub struct Arguments {
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=64))]
     pub threads: u32,
 
+    /// Receive RoCE through AF_XDP, which costs the kernel less. tcpdump then does not see it
+    #[arg(long)]
+    pub xdp: bool,
+
     /// After the ring has overflowed, go on from the next message instead of asking for the lost ones
     #[arg(long)]
     pub resync: bool,

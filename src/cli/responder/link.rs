@@ -12,7 +12,6 @@ use crate::endpoint::Medium;
 use crate::endpoint::events::Notice;
 use crate::link::{KernelTcp, Problem, raw_permission};
 use crate::responder::{Handshakes, notice_of};
-use crate::target::Shard;
 use crate::wire::Transport;
 
 #[derive(Debug)]
@@ -38,25 +37,17 @@ impl OpenLink {
         };
         let connected = (declared.qps.iter()).filter(|qp| qp.transport != Transport::Ud);
         let mtus = connected.map(|qp| qp.mtu.unwrap_or(QpSpec::DEFAULT_MTU));
-        let count = arguments.threads;
-        let options = |index| LinkOptions {
-            shard: Shard { index, count },
+        let options = LinkOptions {
             own_addresses: arguments.ip.clone(),
             udp_port: arguments.udp_port,
             ring_bytes: arguments.ring as usize,
             hears_strays: true,
             offload: arguments.offload.into(),
-            path_mtu: mtus.clone().chain(arguments.mtu).max(),
-            ..LinkOptions::new(place.clone(), Sharing::Rest)
+            path_mtu: mtus.chain(arguments.mtu).max(),
+            ..LinkOptions::new(place, Sharing::Rest)
         };
-        let open = |index| {
-            options(index)
-                .open(fastrand::u64(..))
-                .map_err(Failure::with_fix)
-        };
-        let opened = open(0)?;
-        // Their problems are those of the first.
-        let others = (1..count).map(|index| open(index).map(|it| it.attachment));
+        let opened = options.open_for_threads(arguments.threads, arguments.xdp, fastrand::u64(..));
+        let (opened, others) = opened.map_err(Failure::with_fix)?;
         if let Some(share) = &opened.share {
             let mut qpns = declared.qps.iter().map(|qp| qp.qpn);
             (qpns.try_for_each(|qpn| share.reserve(qpn))).map_err(Failure::with_fix)?;
@@ -77,7 +68,7 @@ impl OpenLink {
         }
         let mut link = OpenLink {
             attachment: opened.attachment,
-            others: others.collect::<Result<_, _>>()?,
+            others,
             runtime: opened.runtime,
             handshakes: None,
             listening: None,

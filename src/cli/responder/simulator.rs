@@ -9,12 +9,13 @@ use crate::endpoint::framer::Marking;
 use crate::responder::Delivery;
 use crate::sim::{Bus, Simulator, Start, parse_start};
 
-const FOR_LINKS: [&str; 8] = [
+const FOR_LINKS: [&str; 9] = [
     "--iface",
     "--tap",
     "--sim",
     "--ring",
     "--threads",
+    "--xdp",
     "--listen",
     "--count",
     "--duration",

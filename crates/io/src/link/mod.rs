@@ -21,6 +21,7 @@ pub mod testbed;
 mod tests;
 mod udp;
 mod watch;
+mod xdp;
 
 pub use bus::{BusEnd, BusLink};
 pub use checks::{ErrorCounters, Intent, SYSFS, check, check_mtu};
@@ -40,6 +41,7 @@ pub use sys::prefetch;
 pub use tap::TapLink;
 pub use tcp::KernelTcp;
 pub use udp::UdpLink;
+pub(crate) use xdp::XdpSockets;
 
 use crate::endpoint::PacketOutbox;
 use crate::transport::Path;

@@ -1,6 +1,7 @@
 //! The system calls that rustix has no safe form of.
 #![allow(unsafe_code)]
 
+pub mod ethtool;
 mod fork;
 
 pub use fork::{CloseOnFork, SocketMapping};
