@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crossbeam_channel::RecvTimeoutError;
 
-use crate::endpoint::events::{Entry, Page, Position, Reader, Seen};
+use crate::endpoint::events::{Entry, Event, Page, Position, Reader, Seen};
 
 /// What comes next.
 #[derive(Debug)]
@@ -36,7 +36,11 @@ impl Source<'_> {
             step,
             time: Duration::ZERO,
         };
-        match self.page.as_ref().map(|page| page.entries.get(self.next)) {
+        // News stands with the frame that follows it, which has caused it.
+        let is_news =
+            |entry: &Entry| matches!(entry, Entry::Event(it) if matches!(**it, Event::News(_)));
+        let ahead = self.page.as_ref().map(|page| &page.entries[self.next..]);
+        match ahead.map(|entries| entries.iter().find(|(_, entry)| !is_news(entry))) {
             None => self.reached,
             Some(Some((_, Entry::Barrier(step)))) => at_once(*step),
             Some(Some((time, Entry::Frame { seen, .. }))) if !matches!(seen, Seen::Sent) => {
@@ -107,7 +111,7 @@ mod tests {
 
     use super::*;
     use crate::connect::spec::Declared;
-    use crate::endpoint::events::{Event, Notice};
+    use crate::endpoint::events::Notice;
     use crate::endpoint::{Application, Received};
     use crate::target::{Policy, Target};
     use crate::wire::{Envelope, Headers, Opcode, Psn, Qpn};
