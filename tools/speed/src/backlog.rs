@@ -8,6 +8,7 @@ use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use softroce_io::link::{Batch, Link, PacketLink, PacketOptions};
 use softroce_proto::wire::{Frame, Psn, Qpn, ROCE_PORT, Start};
 
@@ -93,6 +94,25 @@ fn cpu_time(process: Pid) -> Result<Duration> {
         .sum()
 }
 
+/// Gives each thread of the data path a core, and the others the last one. The scheduler would
+/// often put a single one beside the reporter, and so flatter two.
+fn pin(process: Pid) -> Result<()> {
+    let allowed = sched_getaffinity(None)?;
+    let cores = Vec::from_iter((0..CpuSet::MAX_CPU).filter(|core| allowed.is_set(*core)));
+    let mut free = cores.iter();
+    for thread in fs::read_dir(format!("/proc/{process}/task"))? {
+        let (thread, mut set) = (thread?, CpuSet::new());
+        let is_data_path = fs::read_to_string(thread.path().join("comm"))? == "softroce\n";
+        let own = is_data_path.then(|| free.next()).flatten();
+        set.set(*own.or(cores.last()).context("there is no core")?);
+        sched_setaffinity(
+            Pid::from_raw(thread.file_name().to_string_lossy().parse()?),
+            &set,
+        )?;
+    }
+    Ok(())
+}
+
 /// Its CPU time once its reports are written.
 fn await_rest(process: Pid) -> Result<Duration> {
     let mut used = cpu_time(process)?;
@@ -119,6 +139,8 @@ fn drain(network: &Network, len: usize, qps: u32, threads: u32) -> Result<[f64; 
         options += &format!(" --qp qpn={qpn},peer-qpn={qpn},psn=0,mtu=4096");
     }
     let spans = beside(network, directory.path(), &options, |process| {
+        // Its threads start after its banner.
+        await_rest(process)?;
         let mut once = || -> Result<[Duration; 2]> {
             kill_process(process, Signal::STOP)?;
             waitpid(Some(process), WaitOptions::UNTRACED)?;
@@ -129,6 +151,7 @@ fn drain(network: &Network, len: usize, qps: u32, threads: u32) -> Result<[f64; 
             Ok([span, await_rest(process)? - used])
         };
         once()?;
+        pin(process)?;
         (0..FILLS).map(|_| once()).collect::<Result<Vec<_>>>()
     })?;
     let region = fs::read(directory.path().join("region"))?;
