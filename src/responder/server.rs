@@ -22,7 +22,10 @@ use crate::wire::{Frame, Mtu};
 
 /// How many frames are taken before any answer is sent.
 const BUDGET: usize = 64;
-/// So many of them are each answered on their own, unless the last turn left frames waiting. Only
+/// While frames wait, a turn takes that many for each answer of the last, up to this many. An ACK
+/// costs as much as ten frames, and each queue pair draws one in a turn.
+const MOST_BUDGETS: usize = 4;
+/// So many frames of a turn are each answered on their own, unless the last turn left frames waiting. Only
 /// a sender that is further ahead of us gets one ACK for several packets.
 const ANSWERED_SINGLY: usize = 8;
 /// How long a busy link may keep TCP and link events waiting.
@@ -62,6 +65,8 @@ pub struct Server {
     pub(super) told: Counts,
     /// The last turn left frames waiting.
     is_behind: bool,
+    /// How many frames the next turn takes.
+    budget: usize,
     error_counters: Option<ErrorCounters>,
     /// Our addresses, as the event stream knows them.
     announced: Option<Identity>,
@@ -104,6 +109,7 @@ impl Server {
             unstarted: Vec::new(),
             told: Counts::default(),
             is_behind: false,
+            budget: BUDGET,
             announced: None,
             started: None,
             next_chores: Duration::ZERO,
@@ -176,7 +182,14 @@ impl Server {
             sessions.read_mail(now, host);
         }
         self.responder.run_timers(now);
-        taken + self.answer(now)
+        let sent = self.answer(now);
+        self.budget = BUDGET
+            * if self.is_behind {
+                sent.clamp(1, MOST_BUDGETS)
+            } else {
+                1
+            };
+        taken + sent
     }
 
     fn answer(&mut self, now: Duration) -> usize {
@@ -352,7 +365,7 @@ impl Node for Server {
         }
         let budget = match has_ended || self.failure.is_some() {
             true => 0,
-            false => wanted.min(BUDGET as u64) as usize,
+            false => wanted.min(self.budget as u64) as usize,
         };
         let is_over = budget == 0
             || limits.duration.is_some_and(|duration| running >= duration)
