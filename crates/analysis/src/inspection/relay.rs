@@ -22,9 +22,8 @@ const BATCH: Size = Size {
     bytes: 1 << 20,
     records: 2048,
 };
-/// About 100 µs. A turn usually comes sooner than a thread wakes up. To yield instead would cost
-/// a time slice on a busy machine.
-const SPINS: usize = 4096;
+/// A turn usually comes sooner than a thread wakes up. Threads that sleep also end up on one core.
+const YIELDS: usize = 512;
 /// The headers, and all of a payload that the analyser looks at.
 const HEAD: usize = 256;
 
@@ -226,10 +225,10 @@ impl<T> Turns<T> {
     }
 
     /// `None` if the other thread has ended.
-    fn wait(&self, spins: usize) -> Option<T> {
-        for _ in 0..spins {
+    fn wait(&self) -> Option<T> {
+        for _ in 0..YIELDS {
             match self.own.try_recv() {
-                Err(TryRecvError::Empty) => std::hint::spin_loop(),
+                Err(TryRecvError::Empty) => thread::yield_now(),
                 turn => return turn.ok(),
             }
         }
@@ -243,15 +242,14 @@ fn work<C: Consumer>(
     consumers: Turns<&mut C>,
     plan: Plan,
 ) -> Result<(), Error> {
-    let has_two_cores = thread::available_parallelism().is_ok_and(|cores| cores.get() > 1);
-    let (mut batch, spins) = (Batch::default(), if has_two_cores { SPINS } else { 0 });
-    while let Some(reader) = readers.wait(spins) {
+    let mut batch = Batch::default();
+    while let Some(reader) = readers.wait() {
         let has_more = batch.fill(reader, plan)?;
         if has_more {
             readers.other.send(reader).ok();
         }
         let frames = batch.dissect(plan.udp_port);
-        let Some(consumer) = consumers.wait(spins) else {
+        let Some(consumer) = consumers.wait() else {
             break;
         };
         batch.give(&frames, consumer);
