@@ -5,7 +5,7 @@ use std::os::fd::BorrowedFd;
 
 use smallvec::SmallVec;
 
-use super::coalesced::{OFFLOAD_HEADER_LEN, segmentation_header};
+use super::coalesced::{OFFLOAD_HEADER_LEN, segmentation_header, single_header};
 use crate::link::sys::{self, SEND_BURST};
 use crate::wire::Coalesced;
 
@@ -38,7 +38,7 @@ pub fn send<'a>(
         let joined = may_begin(rest[0])
             .then(|| Message::joining(rest, &mut may_join))
             .flatten();
-        let message = joined.unwrap_or(Message::SINGLE);
+        let message = joined.unwrap_or_else(|| Message::single(rest[0]));
         rest = &rest[message.frames..];
         messages.push(message);
     }
@@ -57,11 +57,19 @@ pub fn send<'a>(
 }
 
 impl Message {
-    const SINGLE: Message = Message {
-        head: [0; _],
-        shared: 0,
-        frames: 1,
-    };
+    fn new(offloads: [u8; OFFLOAD_HEADER_LEN], shared: usize, frames: usize) -> Message {
+        let mut head = [0; _];
+        head[..OFFLOAD_HEADER_LEN].copy_from_slice(&offloads);
+        Message {
+            head,
+            shared,
+            frames,
+        }
+    }
+
+    fn single(frame: &[u8]) -> Message {
+        Message::new(single_header(frame.len()), 0, 1)
+    }
 
     /// As many of the first frames as the kernel would make again from one, if that is several.
     fn joining(
@@ -94,14 +102,13 @@ impl Message {
         if second.len() < first.len() && begins_run && len > super::LARGEST_SLOT_MTU {
             return None;
         }
-        let mut message = Message {
-            shared,
-            frames: count,
-            ..Message::SINGLE
-        };
-        let (offloads, headers) = message.head.split_at_mut(OFFLOAD_HEADER_LEN);
-        offloads.copy_from_slice(&segmentation_header(shared, first.len() - shared));
-        run.write_joined_headers(first, len, &mut headers[..shared]);
+        let offloads = segmentation_header(shared, first.len() - shared);
+        let mut message = Message::new(offloads, shared, count);
+        run.write_joined_headers(
+            first,
+            len,
+            &mut message.head[OFFLOAD_HEADER_LEN..][..shared],
+        );
         (len <= MAX_JOINED_LEN).then_some(message)
     }
 }

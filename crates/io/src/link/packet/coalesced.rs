@@ -28,6 +28,13 @@ impl Offloads {
     }
 }
 
+/// Asks for no offload, and for the whole frame in one buffer. Otherwise the kernel takes pages
+/// for a frame above 4 KiB, and sends it at half to two thirds of the rate.
+pub fn single_header(frame_len: usize) -> [u8; OFFLOAD_HEADER_LEN] {
+    let [first, second] = u16::try_from(frame_len).unwrap_or(0).to_ne_bytes();
+    [0, 0, first, second, 0, 0, 0, 0, 0, 0]
+}
+
 /// Asks the kernel to split a frame after these headers, and to finish each UDP checksum.
 pub fn segmentation_header(headers_len: usize, segment_len: usize) -> [u8; OFFLOAD_HEADER_LEN] {
     const CHECKSUM_OFFSET: usize = 6;
