@@ -17,6 +17,7 @@ const CAPACITY: usize = 1 << 20;
 pub const LONGEST_RECORD: usize = u16::MAX as usize;
 /// A record's length and kind.
 const HEADER_LEN: usize = 4;
+const LINE: u64 = 64;
 /// Two cache lines, since processors fetch them in pairs.
 const WORD_STRIDE: usize = 128;
 const DATA_START: usize = 4096;
@@ -27,7 +28,7 @@ const STRIDE: u64 = 32 << 10;
 
 /// How much of the ring a record takes.
 const fn span(len: usize) -> usize {
-    (HEADER_LEN + len).next_multiple_of(64)
+    (HEADER_LEN + len).next_multiple_of(LINE as usize)
 }
 
 #[derive(Clone, Copy)]
@@ -116,9 +117,13 @@ impl Writer {
     /// Adds the record that was reserved last, if it got a place.
     #[inline]
     pub fn commit(&mut self) {
-        self.written += std::mem::take(&mut self.reserved);
-        // The lock on the next payload would wait for this line, and only then ask for the others.
-        prefetch_to_write(self.shared.at(self.written));
+        let span = std::mem::take(&mut self.reserved);
+        self.written += span;
+        // The lock on a payload waits for its header's line, and only then are the others asked for.
+        // So that line is taken early, for a record of the same length or of a RETH more or less.
+        for distance in [span.saturating_sub(LINE), span, span + LINE] {
+            prefetch_to_write(self.shared.at(self.written + distance));
+        }
         if self.written - self.published >= STRIDE {
             self.publish();
         }
