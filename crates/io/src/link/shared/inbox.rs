@@ -2,14 +2,10 @@
 //!
 //! An empty datagram only wakes it. One with a byte tells the sender's slot, and may bring a ring.
 
-use std::io::{self, IoSlice, IoSliceMut};
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, OwnedFd};
+use std::io;
 use std::sync::Arc;
 
-use rustix::net::{self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, ReturnFlags};
-use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags};
-
+use super::descriptors;
 use super::record::Kind;
 use super::ring::{LONGEST_RECORD, Reader};
 use super::share::Share;
@@ -17,17 +13,6 @@ use super::share::Share;
 /// With those of processes that have ended, whose last records are still to be read.
 const MOST_RINGS: usize = 128;
 const MOST_DATAGRAMS_AT_ONCE: usize = 256;
-
-/// Tells another process our slot, and gives it the file of a ring.
-pub fn introduce(socket: &OwnedFd, slot: u8, ring: Option<&OwnedFd>) -> rustix::io::Result<()> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-    let (file, mut control) = (ring.map(AsFd::as_fd), SendAncillaryBuffer::new(&mut space));
-    if file.is_some() {
-        control.push(SendAncillaryMessage::ScmRights(file.as_slice()));
-    }
-    let (slot, flags) = ([slot], SendFlags::NOSIGNAL);
-    net::sendmsg(socket, &[IoSlice::new(&slot)], &mut control, flags).map(drop)
-}
 
 #[derive(Debug)]
 struct Source {
@@ -64,29 +49,19 @@ impl Inbox {
     /// Takes the new rings, and calls `meet` with the slot of each process that has told us of itself.
     pub fn read_socket(&mut self, mut meet: impl FnMut(u8)) {
         for _ in 0..MOST_DATAGRAMS_AT_ONCE {
-            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-            let (mut control, mut slot) = (RecvAncillaryBuffer::new(&mut space), [0]);
-            let (bytes, flags) = (&mut [IoSliceMut::new(&mut slot)], RecvFlags::CMSG_CLOEXEC);
-            let Ok(got) = net::recvmsg(&self.share.inbox, bytes, &mut control, flags) else {
-                break;
+            let (slot, ring) = match descriptors::receive(&self.share.inbox) {
+                Ok(Some(introduction)) => introduction,
+                Ok(None) => continue,
+                Err(_) => break,
             };
-            if got.bytes == 0 {
-                continue;
-            }
-            let ring = match control.drain().next() {
-                Some(RecvAncillaryMessage::ScmRights(mut files)) => files.next(),
-                _ => None,
-            };
-            let is_cut = got.flags.contains(ReturnFlags::CTRUNC);
-            let lost = is_cut.then(|| Err(io::Error::other("too many open files")));
-            match ring.as_ref().map(Reader::new).or(lost) {
-                Some(Ok(ring)) => self.add(slot[0], ring),
+            match ring.map(|file| Reader::new(&file.map_err(io::Error::from)?)) {
+                Some(Ok(ring)) => self.add(slot, ring),
                 Some(Err(error)) => {
                     tracing::warn!("cannot take packets from another process: {error}");
                 }
                 None => {}
             }
-            meet(slot[0]);
+            meet(slot);
         }
         (self.sources).retain_mut(|source| !source.has_ended || !source.ring.is_empty());
     }

@@ -1,7 +1,7 @@
 //! The ways to the processes of an interface, this one included: a ring to each, and its socket.
 
 use std::collections::BTreeMap;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -9,7 +9,7 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::io::Errno;
 use rustix::net::{self, SendFlags};
 
-use super::inbox::introduce;
+use super::descriptors;
 use super::record::{Kind, Record};
 use super::ring::Writer;
 use super::share::{PICKED_BY_REST, REST, SLOTS, Share, used_slots};
@@ -271,7 +271,7 @@ impl Sibling {
         let Some(ring) = &self.introduction else {
             return !is_asleep || self.wake();
         };
-        let outcome = introduce(&self.socket, own_slot, ring.as_ref());
+        let outcome = descriptors::send(&self.socket, own_slot, ring.as_ref().map(AsFd::as_fd));
         if outcome.is_ok() {
             self.introduction = None;
         }
