@@ -139,8 +139,11 @@ impl Driver {
             self.record_state(qpn, status.state);
         }
         let peer = status.attributes.address.peer;
-        self.has_connected |=
-            matches!(status.state, QpState::ReadyToReceive | QpState::ReadyToSend);
+        if matches!(status.state, QpState::ReadyToReceive | QpState::ReadyToSend)
+            && !std::mem::replace(&mut self.has_connected, true)
+        {
+            self.port.with_link(|link| link.expect_traffic());
+        }
         if !peer.is_unspecified() && status.state != QpState::Error {
             self.look_for(peer);
         }

@@ -88,6 +88,9 @@ pub trait Link: Send + fmt::Debug {
     /// Comes before each turn, for a link that has no time stamps of its own or has chores.
     fn set_time(&mut self, _now: SystemTime) {}
 
+    /// Comes when the first queue pair is connected, for what takes time and serves only traffic.
+    fn expect_traffic(&mut self) {}
+
     /// A peer that has just agreed to take joined frames, and for how long.
     fn take_agreement(&mut self) -> Option<(IpAddr, Duration)> {
         None

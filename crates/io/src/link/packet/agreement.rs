@@ -110,10 +110,15 @@ impl Agreements {
         Some((self.new.pop()?, VALIDITY))
     }
 
+    /// Whether we have said yes to anybody.
+    pub fn has_senders(&self) -> bool {
+        !self.senders.is_empty()
+    }
+
     /// Whether the frame's sender may have joined it, and so left its UDP checksum to an offload.
     #[inline]
     pub fn is_from_sender(&self, frame: &[u8]) -> bool {
-        !self.senders.is_empty() && self.senders.contains(&mac_at(frame, 6))
+        self.has_senders() && self.senders.contains(&mac_at(frame, 6))
     }
 
     /// Takes a frame if it is a question or an answer, and says whether it was. `own_mac` is that

@@ -4,6 +4,7 @@ mod agreement;
 mod burst;
 mod coalesced;
 mod filter;
+mod long;
 mod port;
 mod receiver;
 mod ring;
@@ -27,16 +28,11 @@ use std::cell::Cell;
 use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::panic::resume_unwind;
+use std::task::Poll;
 use std::time::{Duration, SystemTime};
 
 /// No right RoCE packet is longer, so a jumbo MTU need not cost slots. Longer frames still arrive.
 const LARGEST_SLOT_MTU: usize = 4224;
-/// On a veth, a frame that is too long for its slot is freed on our core, and so the sender's kernel
-/// must clear cold pages for the next. Frames above this length have a ring of their own instead.
-const LONG_FRAME: u32 = 24 << 10;
-/// It holds all the long frames that a device has in flight to one peer.
-const LONG_RING: (usize, usize) = (16 << 20, (64 << 10) - ring::SLOT_OVERHEAD);
 
 /// To whom runs of like frames go to the kernel as one. They then leave with a UDP checksum.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -105,13 +101,14 @@ pub fn port_problem(interface: &str, port: u16) -> Option<Problem> {
 pub struct PacketLink {
     main: Receiver,
     long: Option<Receiver>,
+    builder: Option<long::Builder>,
     watch: Watch,
     port: PortHolder,
     groups: Vec<(IpAddr, Membership)>,
     options: PacketOptions,
     agreements: Agreements,
-    /// Whether peers are asked to agree to offload. On a wire, hardware would see the question.
-    asks: bool,
+    /// Known only if it matters: on a wire no peer is asked, since hardware would see the question.
+    kind: Kind,
 }
 
 impl PacketLink {
@@ -124,35 +121,22 @@ impl PacketLink {
         let socket = packet_socket()?;
         let watch = Watch::new(name, socket.as_fd())?;
         let frame_len = watch.interface().mtu.min(LARGEST_SLOT_MTU) + MAX_FRAMING_LEN;
-        let takes_long = options.takes_long_frames && options.offload != Offload::Off;
-        let second = (takes_long && watch.interface().kind() == Kind::Veth).then(packet_socket);
-        let second = second.transpose()?;
-        let longest = if second.is_some() {
-            LONG_FRAME
-        } else {
-            u32::MAX
-        };
-        // For each ring the kernel waits for some milliseconds.
-        let (main, long) = std::thread::scope(|scope| {
-            let open = |socket| Receiver::new(socket, LONG_FRAME + 1..=u32::MAX, LONG_RING);
-            let long = second.map(|socket| scope.spawn(move || open(socket)));
-            let main = Receiver::new(socket, 0..=longest, (options.ring_bytes, frame_len));
-            let long = long.map(|it| it.join().unwrap_or_else(|panic| resume_unwind(panic)));
-            io::Result::Ok((main?, long.transpose()?))
-        })
-        .map_err(Problem::system("make the receive ring for", name))?;
-        if let Some(long) = &long {
-            (watch.add(long.socket.as_fd())).map_err(Problem::system("watch", name))?;
-        }
+        let main = Receiver::new(socket, 0..=u32::MAX, (options.ring_bytes, frame_len))
+            .map_err(Problem::system("make the receive ring for", name))?;
+        let takes_long = options.takes_long_frames
+            && options.offload != Offload::Off
+            && watch.interface().kind() == Kind::Veth;
+        let builder = takes_long.then(long::Builder::new).transpose();
         let mut link = Self {
             main,
-            long,
+            long: None,
+            builder: builder.map_err(Problem::system("set up", name))?,
             watch,
             port: PortHolder::default(),
             groups: Vec::new(),
             options,
             agreements: Agreements::new(),
-            asks: false,
+            kind: Kind::Other,
         };
         (link.set_filter(link.options.filter)).map_err(Problem::system("set up", name))?;
         link.attach().map_err(Problem::system("listen on", name))?;
@@ -162,11 +146,6 @@ impl PacketLink {
     /// The interface as of the last event.
     pub fn interface(&self) -> &Interface {
         self.watch.interface()
-    }
-
-    /// For options of the socket that the link leaves to its owner.
-    pub fn socket(&self) -> BorrowedFd<'_> {
-        self.main.socket.as_fd()
     }
 
     /// How many frames can wait before we lose one.
@@ -193,7 +172,7 @@ impl PacketLink {
         if self.options.offload != Offload::Off {
             let group = &agreement::GROUP.0;
             sys::add_membership(&self.main.socket, *index, libc::PACKET_MR_MULTICAST, group)?;
-            self.asks = self.watch.interface().kind() != Kind::Other;
+            self.kind = self.watch.interface().kind();
         }
         if let Some(mac) = self.options.own_mac {
             sys::add_membership(&self.main.socket, *index, libc::PACKET_MR_UNICAST, &mac.0)?;
@@ -217,10 +196,15 @@ impl PacketLink {
 
     fn send_burst(&mut self, batch: &Batch, first: usize) -> io::Result<usize> {
         let (offload, mtu) = (self.options.offload, self.mtu());
-        let joins = offload == Offload::On || (offload == Offload::Agreed && self.asks);
+        let (joins, shortest) = match (offload, self.kind) {
+            (Offload::On, _) | (Offload::Agreed, Kind::Veth) => (true, 0),
+            // The kernel may have to split them again, which short frames do not make up for.
+            (Offload::Agreed, Kind::Virtio) => (true, 1024),
+            _ => (false, 0),
+        };
         // The kernel holds no segment against the MTU.
         let may_begin = |frame: &[u8]| {
-            frame.len() <= mtu + ETHERNET_HEADER_LEN
+            (shortest..=mtu + ETHERNET_HEADER_LEN).contains(&frame.len())
                 && (offload == Offload::On || agreement::may_be_for_softroce(frame))
         };
         let mut has_joined = false;
@@ -257,8 +241,8 @@ impl PacketLink {
 
     /// One that cannot go is made up for by the next question.
     fn send_agreements(&mut self) {
-        let outbox = &mut self.agreements.outbox;
-        if !outbox.is_empty() {
+        if !self.agreements.outbox.is_empty() && self.is_ready_to_agree() {
+            let outbox = &mut self.agreements.outbox;
             _ = burst::send(
                 self.main.socket.as_fd(),
                 outbox.iter(),
@@ -267,6 +251,41 @@ impl PacketLink {
             );
             outbox.clear();
         }
+    }
+
+    /// The second ring comes into use before our first yes. A long frame could be lost just then,
+    /// so that never happens once one has come unasked.
+    fn is_ready_to_agree(&mut self) -> bool {
+        let is_due = self.agreements.has_senders() && !self.main.has_had_joined();
+        let Some(outcome) = self
+            .builder
+            .as_ref()
+            .filter(|_| is_due)
+            .map(long::Builder::poll)
+        else {
+            return true;
+        };
+        let Poll::Ready(long) = outcome else {
+            return false;
+        };
+        self.builder = None;
+        if let Some(Err(error)) = long.map(|long| self.take_long_frames_in(long)) {
+            tracing::error!("cannot use a second receive ring: {error}");
+        }
+        true
+    }
+
+    fn take_long_frames_in(&mut self, long: Receiver) -> io::Result<()> {
+        self.watch.add(long.socket.as_fd())?;
+        long.set_filter(&self.program())?;
+        sys::bind_packet_socket(&long.socket, self.interface().index)?;
+        (self.long, self.main.lens) = (Some(long), 0..=long::LONGEST_OTHER);
+        self.main.set_filter(&self.program())
+    }
+
+    fn program(&self) -> Vec<libc::sock_filter> {
+        let (port, shard) = (self.options.udp_port, self.options.shard);
+        filter::steering::restricted(filter::program(self.options.filter, port), shard, port)
     }
 
     fn explain_refusal(&self, error: io::Error, batch: &Batch) -> io::Error {
@@ -330,6 +349,10 @@ impl Link for PacketLink {
         self.agreements.now = now;
     }
 
+    fn expect_traffic(&mut self) {
+        self.builder.iter().for_each(long::Builder::start);
+    }
+
     fn take_agreement(&mut self) -> Option<(IpAddr, Duration)> {
         self.agreements.take_new()
     }
@@ -371,11 +394,8 @@ impl Link for PacketLink {
     }
 
     fn set_filter(&mut self, filter: Filter) -> io::Result<()> {
-        let PacketOptions {
-            udp_port, shard, ..
-        } = self.options;
-        let program =
-            filter::steering::restricted(filter::program(filter, udp_port), shard, udp_port);
+        self.options.filter = filter;
+        let program = self.program();
         (self.receivers()).try_for_each(|it| it.set_filter(&program))
     }
 

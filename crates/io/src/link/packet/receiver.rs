@@ -35,7 +35,7 @@ pub struct Receiver {
     pub socket: sys::CloseOnFork,
     pub ring: Ring,
     /// Those of the frames that it takes.
-    lens: RangeInclusive<u32>,
+    pub lens: RangeInclusive<u32>,
     unpacker: Unpacker,
 }
 
@@ -60,12 +60,17 @@ impl Receiver {
                 oversize: vec![0; OVERSIZE_LEN].into(),
                 lost: 0,
                 untold: 0,
+                has_had_joined: false,
             },
         })
     }
 
     pub fn set_filter(&self, program: &[libc::sock_filter]) -> io::Result<()> {
         sys::attach_filter(&self.socket, &filter::of_lens(&self.lens, program))
+    }
+
+    pub fn has_had_joined(&self) -> bool {
+        self.unpacker.has_had_joined
     }
 
     pub fn lost(&self) -> u64 {
@@ -101,6 +106,7 @@ struct Unpacker {
     lost: u64,
     /// Losses that the next frame delivered will tell of.
     untold: u64,
+    has_had_joined: bool,
 }
 
 impl Unpacker {
@@ -132,6 +138,7 @@ impl Unpacker {
         match segment_len.and_then(|len| Coalesced::parse(frame, len)) {
             None => hand_over(frame, (missing > 0).then_some(full_len)),
             Some(coalesced) => {
+                self.has_had_joined = true;
                 let lost = coalesced.split(frame, full_len, |segment| {
                     sys::prefetch(segment.as_ptr_range().end, segment.len());
                     hand_over(segment, None);

@@ -116,6 +116,8 @@ impl Ring {
     fn prefetch(&self, frame: u64) {
         if let Some(header) = self.header(frame) {
             let end = usize::from(header.tp_mac) + header.tp_snaplen as usize;
+            // Its status is written before the next system call or lock, which would wait for that.
+            sys::prefetch_to_write(self.slot(frame));
             sys::prefetch(self.slot(frame), end.min(LONGEST_PREFETCH));
         }
     }
@@ -142,6 +144,9 @@ impl Ring {
         {
             let start = self.slot(self.next);
             let lost_before = self.take_gap(socket, header.tp_status, first);
+            if self.next == first {
+                self.prefetch(first);
+            }
             self.prefetch(self.next + 1);
             let len = self.slot_len - HEADER_LEN;
             // SAFETY: the slot is ours, and this is the part after the shared status word.

@@ -264,7 +264,7 @@ fn what_the_kernel_makes_of_joined_frames_is_what_was_sent() {
 fn what_neither_slot_nor_queue_can_hold_is_told_of() {
     in_namespace(|| {
         let (mut near, mut far) = pair();
-        sockopt::set_socket_recv_buffer_size(far.socket(), 0).unwrap();
+        sockopt::set_socket_recv_buffer_size(&far.main.socket, 0).unwrap();
         ip("link set near mtu 9000; link set far mtu 9000");
         let jumbo = envelope(true, 1).frame(&[1; 8000]);
         // The first fills the queue.

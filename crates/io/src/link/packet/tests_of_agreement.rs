@@ -34,6 +34,7 @@ fn send_run([near, far, other]: &mut [PacketLink; 3], envelope: Envelope) -> (bo
     send_all(near, [&mark]);
     let is_roce = |frame: &Vec<u8>| frames.contains(frame);
     assert!(Vec::from_iter(receive_through(far, &mark).into_iter().filter(is_roce)) == frames);
+    until(|| far.receive(1, &mut |_| ()).is_ok() && far.agreements.outbox.is_empty());
     send_all(far, [&mark]);
     receive_through(near, &mark);
     let (mut is_joined, mut questions, mut has_all) = (false, 0, false);
@@ -117,7 +118,9 @@ fn joined_frames_do_not_hide_a_small_mtu() {
 #[test]
 fn long_frames_and_others_arrive_in_order() {
     in_namespace(|| {
-        let ([mut near, mut far, _], mut random) = (pair(), softroce_testing::seeded());
+        let mut links = pair();
+        send_run(&mut links, envelope(true, 0));
+        let ([mut near, mut far, _], mut random) = (links, softroce_testing::seeded());
         let mut sent = Vec::new();
         for _ in 0..40 {
             let (len, count) = random

@@ -318,6 +318,13 @@ impl Link for SharedLink {
         }
     }
 
+    fn expect_traffic(&mut self) {
+        self.uplink
+            .get_mut()
+            .into_iter()
+            .for_each(Link::expect_traffic);
+    }
+
     fn take_agreement(&mut self) -> Option<(IpAddr, Duration)> {
         self.uplink.get_mut()?.take_agreement()
     }
