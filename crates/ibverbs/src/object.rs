@@ -5,6 +5,8 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
+use rustix::time::Timespec;
+
 use crate::failure::{Result, refuse};
 
 /// A pointer to something that lives until the program destroys it.
@@ -108,7 +110,8 @@ pub fn text<const N: usize>(text: &str) -> [u8; N] {
     array
 }
 
-/// A lock with no guard: one call locks it, and another unlocks it.
+/// A lock that one call may take and another free. To free it costs no atomic exchange.
+#[derive(Debug)]
 pub struct SpinLock(AtomicBool);
 
 impl SpinLock {
@@ -117,9 +120,40 @@ impl SpinLock {
     }
 
     pub fn lock(&self) {
-        while self.0.swap(true, Ordering::Acquire) {
-            std::thread::yield_now();
+        if self.0.swap(true, Ordering::Acquire) {
+            self.wait();
         }
+    }
+
+    #[cold]
+    fn wait(&self) {
+        const YIELDS: u64 = 100;
+        const PAUSE: Timespec = Timespec {
+            tv_sec: 0,
+            tv_nsec: 50_000,
+        };
+        for turn in (0..).take_while(|_| self.0.swap(true, Ordering::Acquire)) {
+            match turn < YIELDS {
+                true => std::thread::yield_now(),
+                // A yield lets no thread of a lower priority run, and one may hold the lock.
+                // The C library's sleep could cancel the thread.
+                false => _ = rustix::thread::nanosleep(&PAUSE),
+            }
+        }
+    }
+
+    /// Runs `body` under the lock.
+    #[inline]
+    pub fn around<T>(&self, body: impl FnOnce() -> T) -> T {
+        struct Held<'a>(&'a SpinLock);
+        impl Drop for Held<'_> {
+            fn drop(&mut self) {
+                self.0.unlock();
+            }
+        }
+        self.lock();
+        let _held = Held(self);
+        body()
     }
 
     pub fn unlock(&self) {

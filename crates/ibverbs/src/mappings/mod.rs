@@ -11,12 +11,13 @@ pub mod calls;
 mod heap;
 mod index;
 
+use std::cell::UnsafeCell;
 use std::ops::Range;
 use std::sync::Arc;
 
 use softroce_proto::rules::Loss;
-use softroce_proto::sync::Mutex;
 
+use crate::object::SpinLock;
 use index::Index;
 
 /// No system has smaller pages.
@@ -51,10 +52,25 @@ const LOSSES: [(Marks, Loss); 6] = [
 struct Pages {
     bytes: Range<usize>,
     /// Held during a copy, so a call that has marked a page knows that no copy still uses it.
-    marks: Mutex<Box<[Marks]>>,
+    /// Unlocking a mutex would wait until the copy has reached the other core.
+    lock: SpinLock,
+    marks: UnsafeCell<Box<[Marks]>>,
 }
 
+// SAFETY: the marks are reached only under the lock.
+unsafe impl Sync for Pages {}
+
 impl Pages {
+    /// Lends the marks of the pages that have any of these addresses.
+    #[inline]
+    fn with_marks<T>(&self, bytes: &Range<usize>, body: impl FnOnce(&mut [Marks]) -> T) -> T {
+        self.lock.around(|| {
+            // SAFETY: we hold the lock.
+            let marks = unsafe { &mut *self.marks.get() };
+            body(&mut marks[self.among(bytes)])
+        })
+    }
+
     /// The indexes of the pages that have any of these addresses.
     fn among(&self, bytes: &Range<usize>) -> Range<usize> {
         let shared = overlap(&self.bytes, bytes);
@@ -79,7 +95,8 @@ impl Tracked {
         let count = bytes.end.div_ceil(1 << PAGE_BITS) - (bytes.start >> PAGE_BITS);
         let pages = Arc::new(Pages {
             bytes,
-            marks: Mutex::new(vec![0; count].into()),
+            lock: SpinLock::new(),
+            marks: UnsafeCell::new(vec![0; count].into()),
         });
         Index::get_or_create().insert(Arc::clone(&pages));
         Tracked(pages)
@@ -94,12 +111,12 @@ impl Tracked {
         writes: bool,
         copy: impl FnOnce() -> T,
     ) -> Result<T, (usize, Loss)> {
-        let mut marks = self.0.marks.lock();
-        let marks = &mut marks[self.0.among(&bytes)];
-        if marks.iter().any(|marks| *marks != 0) {
-            check(marks, bytes, writes)?;
-        }
-        Ok(copy())
+        self.0.with_marks(&bytes, |marks| {
+            if marks.iter().any(|marks| *marks != 0) {
+                check(marks, bytes.clone(), writes)?;
+            }
+            Ok(copy())
+        })
     }
 }
 
@@ -135,8 +152,9 @@ fn mark(bytes: &Range<usize>, change: impl Fn(Marks) -> Marks) -> bool {
     let mut is_registered = false;
     Index::visit(bytes, |pages| {
         is_registered = true;
-        let marks = &mut pages.marks.lock()[pages.among(bytes)];
-        marks.iter_mut().for_each(|marks| *marks = change(*marks));
+        pages.with_marks(bytes, |marks| {
+            marks.iter_mut().for_each(|marks| *marks = change(*marks));
+        });
     });
     is_registered
 }
