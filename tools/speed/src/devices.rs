@@ -53,9 +53,11 @@ struct End {
 
 impl End {
     fn open(interface: &str, offload: bool) -> Result<End> {
-        let device = DeviceOptions::new()
-            .segmentation_offload(offload)
-            .open(interface)?;
+        let device = match offload {
+            true => DeviceOptions::new(),
+            false => DeviceOptions::new().segmentation_offload(false),
+        };
+        let device = device.open(interface)?;
         let (domain, cq) = (device.create_domain(), device.create_cq(1024)?);
         Ok(End {
             qp: domain.create_qp(
@@ -216,7 +218,7 @@ pub fn beside_tcp(network: &Network, table: &mut Table) -> Result<()> {
     for ((_, _, work), ours) in works.iter().zip(&ours) {
         for yardstick in [("iperf3", &iperf[..]), ("UCX over TCP", &ucx)] {
             table.add(
-                &format!("{work}, offload"),
+                &format!("{work}, by default"),
                 "Gb/s",
                 ours,
                 yardstick,
@@ -229,7 +231,7 @@ pub fn beside_tcp(network: &Network, table: &mut Table) -> Result<()> {
 
 /// Each side WRITEs the round's number, and polls until the other's has come.
 fn ping_pong(network: &Network) -> Result<[f64; 2]> {
-    let [mut near, mut far] = End::pair(network, Mtu::Mtu1024, false)?;
+    let [mut near, mut far] = End::pair(network, Mtu::Mtu1024, true)?;
     let (to_far, to_near, start) = (far.region.remote(0), near.region.remote(0), Instant::now());
     let has_come = |end: &mut End, round: u64| {
         let mut word = [0; 8];

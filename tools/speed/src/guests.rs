@@ -28,15 +28,27 @@ impl Lab<'_> {
             .try_for_each(|guest| output(&mut self.command(&format!("{guest} {line}"))).map(drop))
     }
 
-    /// The figure in that column of the client's line of results.
+    /// The figure in that column of the client's line of results. That line goes to standard error,
+    /// with the client's counts of retransmissions, so that an odd round can be explained.
     fn perftest(&self, prefix: &str, line: &str, column: usize) -> Result<f64> {
-        let line = format!("{prefix} {line} -F -x 1 -u 20");
+        const RETRIES: &str = "cd /sys/class/infiniband/*/ports/1/hw_counters && \
+                               grep -s . *seq_err *timeout_err *retry_err";
+        let line = format!("{line} -F -x 1 -u 20");
         let mut server = Running::listening(
-            &mut self.command(&format!("guest {line}")),
+            &mut self.command(&format!("guest {prefix} {line}")),
             &mut self.command("guest ss -ltn"),
             18515,
         )?;
-        let report = output(&mut self.command(&format!("guest2 {line} 198.18.0.2")))?;
+        let script = format!("{line} 198.18.0.2 && {{ {RETRIES}; true; }}");
+        let report = output(self.command(&format!("guest2 {prefix} sh -c")).arg(script))?;
+        let results = report
+            .lines()
+            .skip_while(|it| !it.contains("#iterations"))
+            .skip(1);
+        let words = results
+            .flat_map(str::split_whitespace)
+            .filter(|it| !it.starts_with("--"));
+        eprintln!("{prefix} {line}: {}", Vec::from_iter(words).join(" "));
         server.0.wait()?;
         figure(&report, column).context(line)
     }
@@ -80,18 +92,18 @@ pub fn measure(name: Option<&str>, table: &mut Table) -> Result<()> {
         "env TMPDIR=/run {} run --quiet --iface eth0",
         program("softroce")?.display()
     );
-    let [bandwidth, latency, offloaded, rxe_bandwidth, rxe_latency] = table.repeat(|| {
-        let offloaded = || {
+    let [bandwidth, latency, single, rxe_bandwidth, rxe_latency] = table.repeat(|| {
+        let single = || {
             lab.perftest(
-                &format!("{run} --offload --"),
+                &format!("{run} --no-offload --"),
                 "ib_write_bw -n 1000 -t 16 --report_gbits",
                 3,
             )
         };
-        let ([bandwidth, latency], offloaded) =
-            lab.without_rxe(|| Ok((lab.figures(&format!("{run} --"))?, offloaded()?)))?;
+        let ([bandwidth, latency], single) =
+            lab.without_rxe(|| Ok((lab.figures(&format!("{run} --"))?, single()?)))?;
         let [rxe_bandwidth, rxe_latency] = lab.figures("")?;
-        Ok([bandwidth, latency, offloaded, rxe_bandwidth, rxe_latency])
+        Ok([bandwidth, latency, single, rxe_bandwidth, rxe_latency])
     })?;
     table.add(
         "`ib_write_bw`, emulated guests",
@@ -101,11 +113,11 @@ pub fn measure(name: Option<&str>, table: &mut Table) -> Result<()> {
         Target::AtLeast(2.0),
     );
     table.add(
-        "The same with offload",
+        "The same with `--no-offload`",
         "Gb/s",
-        &offloaded,
+        &single,
         ("rxe", &rxe_bandwidth),
-        Target::AtLeast(2.0),
+        Target::None,
     );
     table.add(
         "`ib_send_lat`, emulated guests",

@@ -45,9 +45,9 @@ enum Benchmark {
     Dpi,
     /// The same in Icarus with cocotb. python3 must have our package, with cocotb 2
     Cocotb,
-    /// WRITE, READ and SEND between two devices, beside bare frames
+    /// WRITE, READ and SEND between two devices in single frames, beside bare frames
     Frames,
-    /// The same with segmentation offload, beside iperf3 and ucx_perftest
+    /// The same as they are by default, with segmentation offload, beside iperf3 and ucx_perftest
     Offload,
     /// Small WRITEs back and forth, beside bare frames
     Latency,
