@@ -39,6 +39,7 @@ pub struct Dropped {
 
 impl Dropped {
     /// `None` for a packet that was taken.
+    #[inline]
     pub fn of(time: Duration, judged: &Judged<'_>) -> Option<Dropped> {
         let (source, verdict, refusal) = (judged.source, judged.judgement.verdict, judged.refusal);
         let why = match (verdict.outcome, refusal) {

@@ -5,8 +5,8 @@ use std::num::NonZeroUsize;
 use etherparse::IpNumber;
 use etherparse::checksum::Sum16BitWords;
 
-use super::envelope::put;
-use super::{Bth, Content, Frame, Gid, Ip, ROCE_PORT, Start, Udp, ipv4_checksum};
+use super::envelope::{checksum_of, put, sum_of};
+use super::{Bth, Content, Frame, Gid, Ip, ROCE_PORT, Start, Udp};
 
 /// The headers that the datagrams of a coalesced frame share.
 #[derive(Debug)]
@@ -14,6 +14,8 @@ pub struct Coalesced {
     ip: Ip,
     udp: usize,
     segment_len: usize,
+    /// Of the words of an IPv4 header but its length, its ID and its checksum.
+    ip_sum: u32,
 }
 
 impl Coalesced {
@@ -33,8 +35,14 @@ impl Coalesced {
             Content::Udp(udp) => udp,
             _ => return None,
         };
+        let ip = parsed.ip?;
+        let header = &parsed.bytes[ip.offset..udp.offset];
         Some(Self {
-            ip: parsed.ip?,
+            ip,
+            ip_sum: [&header[..2], &header[6..10], &header[12..]]
+                .map(sum_of)
+                .iter()
+                .sum(),
             udp: udp.offset,
             segment_len: segment_len.get(),
         })
@@ -116,14 +124,20 @@ impl Coalesced {
     }
 
     /// Sets the lengths and the IP ID in the headers of a segment of `len` bytes.
+    #[inline]
     fn mend(&self, segment: &mut [u8], len: usize, number: u16) {
         put(segment, self.udp + 4, (len - self.udp) as u16);
         let ip_len = len - self.ip.offset;
         let header = &mut segment[self.ip.offset..self.udp];
         if self.ip.v4 {
-            put(header, 2, ip_len as u16);
-            put(header, 4, self.ip.id.wrapping_add(number));
-            put(header, 10, ipv4_checksum(header));
+            let (len, id) = (ip_len as u16, self.ip.id.wrapping_add(number));
+            put(header, 2, len);
+            put(header, 4, id);
+            put(
+                header,
+                10,
+                checksum_of(self.ip_sum + u32::from(len) + u32::from(id)),
+            );
         } else {
             put(header, 4, (ip_len - Ip::plain_header_len(false)) as u16);
         }

@@ -241,18 +241,20 @@ impl Vlans {
 }
 
 /// What bytes 10 and 11 of an IPv4 header should hold, whatever they hold now.
-#[inline]
+#[inline(always)]
 pub fn ipv4_checksum(header: &[u8]) -> u16 {
-    // Word by word, since wider loads would stall on the fields that were just stored.
-    let sum_of = |bytes: &[u8]| -> u32 {
-        let words = bytes.as_chunks().0.iter();
-        words.map(|word| u32::from(u16::from_be_bytes(*word))).sum()
-    };
     checksum_of(sum_of(&header[..10]) + sum_of(&header[12..20]) + sum_of(&header[20..]))
 }
 
+/// Word by word, since wider loads would stall on the fields that were just stored.
+#[inline(always)]
+pub(super) fn sum_of(bytes: &[u8]) -> u32 {
+    let words = bytes.as_chunks().0.iter();
+    words.map(|word| u32::from(u16::from_be_bytes(*word))).sum()
+}
+
 #[inline]
-fn checksum_of(sum: u32) -> u16 {
+pub(super) fn checksum_of(sum: u32) -> u16 {
     let folded = (sum & 0xffff) + (sum >> 16);
     !((folded + (folded >> 16)) as u16)
 }

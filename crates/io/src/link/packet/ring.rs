@@ -148,6 +148,8 @@ impl Ring {
                 self.prefetch(first);
             }
             self.prefetch(self.next + 1);
+            // Even an empty slot is on a page of its own, which is cold.
+            sys::prefetch(self.slot(self.next + 2), 1);
             let len = self.slot_len - HEADER_LEN;
             // SAFETY: the slot is ours, and this is the part after the shared status word.
             let bytes = unsafe { slice::from_raw_parts_mut(start.add(HEADER_LEN), len) };

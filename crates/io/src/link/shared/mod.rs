@@ -83,6 +83,7 @@ impl Uplink {
     }
 }
 
+#[inline(always)]
 fn parse(frame: &[u8]) -> Frame<'_> {
     Frame::parse(frame, Start::Ethernet, ROCE_PORT)
 }

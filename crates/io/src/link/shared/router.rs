@@ -25,6 +25,7 @@ pub enum Addressee {
 }
 
 impl Addressee {
+    #[inline(always)]
     pub fn of_frame(frame: &Frame<'_>) -> Addressee {
         let roce = frame.roce().filter(|roce| roce.packet().is_ok());
         match roce.zip(frame.ip) {
@@ -65,10 +66,15 @@ pub struct Router {
 
 impl Router {
     /// Of a frame that every process is given.
+    #[inline]
     pub fn is_ours(&mut self, to: Addressee) -> bool {
+        to == Addressee::Slot(self.share.slot()) || self.is_ours_otherwise(to)
+    }
+
+    fn is_ours_otherwise(&mut self, to: Addressee) -> bool {
         let is_for_another = match to {
             Addressee::Everyone => return true,
-            Addressee::Slot(slot) | Addressee::Connection(slot) if slot == self.share.slot() => {
+            Addressee::Connection(slot) if slot == self.share.slot() => {
                 return true;
             }
             Addressee::Port(service) if self.share.holds(service) => return true,
