@@ -10,6 +10,7 @@ use std::time::{Duration, SystemTime};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::endpoint::events::since_1970;
 use crate::link::{Batch, Interface, MACS_LEN};
 use crate::wire::{Frame, Gid, Ip, Mac, Mtu, ROCE_PORT, Start, Vlan};
 
@@ -19,9 +20,12 @@ pub const ETHER_TYPE: u16 = 0x88b5;
 /// Ends each message, with the version of its layout.
 const SIGNATURE: &[u8] = b"softroce joined frames 1";
 
-const VALIDITY: Duration = Duration::from_secs(1);
-const RENEWAL: Duration = Duration::from_millis(500);
-const PAUSE_AFTER_SILENCE: Duration = Duration::from_secs(2);
+/// From the question on. It is less than one program takes to end and the next to start.
+const VALIDITY: Duration = Duration::from_millis(25);
+/// Between questions. It doubles while nobody answers.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
+const LONGEST_PAUSE: Duration = Duration::from_secs(2);
+const ADDRESSES_KEPT: Duration = Duration::from_secs(1);
 const MOST_PEERS: usize = 1024;
 
 /// A next hop and an address: a router that runs softroce does not speak for what is behind it.
@@ -31,6 +35,7 @@ type Peer = (Mac, IpAddr);
 struct Agreement {
     ends: SystemTime,
     next_question: SystemTime,
+    pause: Duration,
 }
 
 #[derive(Debug)]
@@ -83,19 +88,22 @@ impl Agreements {
         let agreement = self.asked.entry(asked).or_insert(Agreement {
             ends: self.now,
             next_question: self.now,
+            pause: SHORTEST_PAUSE,
         });
         let (holds, is_due) = (
             self.now < agreement.ends,
             self.now >= agreement.next_question,
         );
         if is_due {
-            agreement.next_question = self.now + PAUSE_AFTER_SILENCE;
+            agreement.next_question = self.now + agreement.pause;
+            agreement.pause = LONGEST_PAUSE.min(2 * agreement.pause);
             let question = Message {
                 from: mac_at(frame, 6),
                 tags: &frame[MACS_LEN..ip.offset - 2],
                 is_question: true,
                 asked,
                 asker: ip.source,
+                time: since_1970(self.now).as_micros() as u64,
             };
             // A veth or a bridge holds no joined frame against its MTU. The question is as long as a
             // packet can be, so that a link which is too small for one still shows it.
@@ -139,7 +147,13 @@ impl Agreements {
             let Some(agreement) = self.asked.get_mut(&message.asked) else {
                 return;
             };
-            (agreement.ends, agreement.next_question) = (self.now + VALIDITY, self.now + RENEWAL);
+            let asked = SystemTime::UNIX_EPOCH
+                + since_1970(self.now).min(Duration::from_micros(message.time));
+            *agreement = Agreement {
+                ends: agreement.ends.max(asked + VALIDITY),
+                next_question: asked + SHORTEST_PAUSE,
+                pause: SHORTEST_PAUSE,
+            };
             address
         } else if mac == own
             && *KERNEL_TAKES_THEM
@@ -168,7 +182,7 @@ impl Agreements {
         let (known, next_reading) = &mut self.addresses;
         if self.now >= *next_reading {
             *known = Vec::from_iter(interface.addresses().into_iter().map(|(own, _)| own));
-            *next_reading = self.now + VALIDITY;
+            *next_reading = self.now + ADDRESSES_KEPT;
         }
         known.contains(&address)
     }
@@ -182,14 +196,16 @@ struct Message<'a> {
     is_question: bool,
     asked: Peer,
     asker: IpAddr,
+    /// When the question was asked, in microseconds since 1970 by the asker's clock.
+    time: u64,
 }
 
 impl<'a> Message<'a> {
     /// Zeros before the body fill it up to `mtu`.
     fn frame(&self, to: Mac, mtu: usize) -> Vec<u8> {
         let [asked, asker] = [self.asked.1, self.asker].map(|address| Gid::from(address).0);
-        let kind = [self.is_question.into()];
-        let body = [&kind[..], &self.asked.0.0, &asked, &asker, SIGNATURE].concat();
+        let (kind, time) = ([self.is_question.into()], self.time.to_be_bytes());
+        let body = [&kind[..], &self.asked.0.0, &asked, &asker, &time, SIGNATURE].concat();
         let (ether_type, fill) = (
             ETHER_TYPE.to_be_bytes(),
             vec![0; mtu.saturating_sub(body.len())],
@@ -199,7 +215,8 @@ impl<'a> Message<'a> {
 
     #[inline]
     fn parse(frame: &'a [u8]) -> Option<Message<'a>> {
-        let (rest, asker) = frame.strip_suffix(SIGNATURE)?.split_last_chunk()?;
+        let (rest, time) = frame.strip_suffix(SIGNATURE)?.split_last_chunk()?;
+        let (rest, asker) = rest.split_last_chunk()?;
         let (rest, asked) = rest.split_last_chunk()?;
         let (rest, &[kind, ref mac @ ..]) = rest.split_last_chunk::<7>()?;
         let ethernet = Frame::parse(rest, Start::Ethernet, ROCE_PORT).ethernet?;
@@ -209,6 +226,7 @@ impl<'a> Message<'a> {
             is_question: kind != 0,
             asked: (Mac(*mac), Gid(*asked).ip()),
             asker: Gid(*asker).ip(),
+            time: u64::from_be_bytes(*time),
         })
     }
 }
