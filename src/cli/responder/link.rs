@@ -10,6 +10,7 @@ use crate::connect::handshake::cores::tcp_port;
 use crate::connect::spec::{Declared, QpSpec};
 use crate::endpoint::Medium;
 use crate::endpoint::events::Notice;
+use crate::link::Offload;
 use crate::link::{KernelTcp, Problem, raw_permission};
 use crate::responder::{Handshakes, notice_of};
 use crate::wire::Transport;
@@ -42,7 +43,11 @@ impl OpenLink {
             udp_port: arguments.udp_port,
             ring_bytes: arguments.ring as usize,
             hears_strays: true,
-            offload: arguments.offload.into(),
+            offload: match arguments.offload.into() {
+                // Before XDP the kernel splits joined frames, and gives each segment a UDP checksum.
+                Offload::Agreed if arguments.xdp => Offload::Off,
+                offload => offload,
+            },
             path_mtu: mtus.chain(arguments.mtu).max(),
             ..LinkOptions::new(place, Sharing::Rest)
         };
