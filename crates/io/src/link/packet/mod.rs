@@ -29,10 +29,12 @@ use std::io;
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::task::Poll;
-use std::time::{Duration, SystemTime};
+use std::time::{Duration, Instant, SystemTime};
 
 /// No right RoCE packet is longer, so a jumbo MTU need not cost slots. Longer frames still arrive.
 const LARGEST_SLOT_MTU: usize = 4224;
+/// A queue that has no room for so long is not waited for.
+const LONGEST_FULL_QUEUE: Duration = Duration::from_millis(500);
 
 /// To whom runs of like frames go to the kernel as one. They then leave with a UDP checksum.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -109,6 +111,8 @@ pub struct PacketLink {
     agreements: Agreements,
     /// Known only if it matters: on a wire no peer is asked, since hardware would see the question.
     kind: Kind,
+    /// Since when the kernel has dropped every frame of this length or more.
+    dropping: Option<(usize, Instant)>,
 }
 
 impl PacketLink {
@@ -137,6 +141,7 @@ impl PacketLink {
             options,
             agreements: Agreements::new(),
             kind: Kind::Other,
+            dropping: None,
         };
         (link.set_filter(link.options.filter)).map_err(Problem::system("set up", name))?;
         link.attach().map_err(Problem::system("listen on", name))?;
@@ -288,14 +293,28 @@ impl PacketLink {
         filter::steering::restricted(filter::program(self.options.filter, port), shard, port)
     }
 
-    fn explain_refusal(&self, error: io::Error, batch: &Batch) -> io::Error {
+    fn explain_refusal(&mut self, error: io::Error, batch: &Batch) -> io::Error {
         let frame = batch.iter().next().unwrap_or_default();
         match Errno::from_io_error(&error) {
             Some(Errno::NETDOWN | Errno::NXIO | Errno::NODEV) => link_down(),
             Some(Errno::MSGSIZE | Errno::INVAL) => does_not_fit(frame, self.mtu()),
-            Some(Errno::NOBUFS) => io::ErrorKind::WouldBlock.into(),
+            Some(Errno::NOBUFS) => self.explain_drop(frame.len()),
             _ => error,
         }
+    }
+
+    /// A full queue and a veth whose other end refuses the frame look alike, but only one passes.
+    fn explain_drop(&mut self, len: usize) -> io::Error {
+        let (shortest, since) = self.dropping.get_or_insert_with(|| (len, Instant::now()));
+        *shortest = len.min(*shortest);
+        if since.elapsed() < LONGEST_FULL_QUEUE {
+            return io::ErrorKind::WouldBlock.into();
+        }
+        let name = &self.interface().name;
+        let message = format!(
+            "{name} keeps dropping frames of {len} bytes; if it is a veth, its other end has too small an MTU"
+        );
+        io::Error::new(io::ErrorKind::InvalidInput, message)
     }
 }
 
@@ -341,6 +360,7 @@ impl Link for PacketLink {
                 Err(_) => break,
             }
         }
+        (self.dropping).take_if(|(len, _)| batch.iter().take(sent).any(|it| it.len() >= *len));
         self.send_agreements();
         Ok(sent)
     }

@@ -62,12 +62,12 @@ fn frames_are_joined_only_while_softroce_says_yes() {
             assert_eq!(links[0].take_agreement().unwrap().0, envelope.destination);
             assert_eq!(links[1].take_agreement().unwrap().0, envelope.source);
             assert_eq!(send_run(&mut links, envelope), (true, 0));
-            wait(&mut links, 600);
+            wait(&mut links, 15);
             assert_eq!(send_run(&mut links, envelope), (true, 1));
             while links.iter_mut().any(|it| it.take_agreement().is_some()) {}
         }
         links[1] = open("far", PacketOptions::default());
-        wait(&mut links, 1000);
+        wait(&mut links, 25);
         assert_eq!(send_run(&mut links, envelope(false, 0)), (false, 1));
         assert_eq!(send_run(&mut links, envelope(false, 0)), (false, 0));
     });
@@ -111,6 +111,39 @@ fn joined_frames_do_not_hide_a_small_mtu() {
         for _ in 0..2 {
             assert_eq!(send_run(&mut links, envelope(true, 0)), (false, 0));
         }
+    });
+}
+
+#[softroce_testing::needs(namespaces)]
+#[test]
+fn frames_that_the_other_end_of_a_veth_drops_are_given_up() {
+    in_namespace(|| {
+        let [mut near, ..] = pair();
+        ip("link set far mtu 1500");
+        let [long, short] =
+            [4108, 16].map(|len| batch_of([envelope(true, 0).frame(&vec![0; len])]));
+        let mut refusal = None;
+        assert_eq!(
+            near.send(&long).unwrap_err().kind(),
+            io::ErrorKind::WouldBlock
+        );
+        until(|| {
+            refusal = near.send(&long).err();
+            refusal.as_ref().unwrap().kind() == io::ErrorKind::InvalidInput
+        });
+        assert!(refusal.unwrap().to_string().contains("MTU"));
+        assert_eq!(near.send(&short).unwrap(), 1);
+        assert_eq!(
+            near.send(&long).unwrap_err().kind(),
+            io::ErrorKind::InvalidInput
+        );
+        ip("link set far mtu 4200");
+        assert_eq!(near.send(&long).unwrap(), 1);
+        ip("link set far mtu 1500");
+        assert_eq!(
+            near.send(&long).unwrap_err().kind(),
+            io::ErrorKind::WouldBlock
+        );
     });
 }
 
