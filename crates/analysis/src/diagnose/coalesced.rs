@@ -2,7 +2,7 @@
 
 use std::num::NonZeroUsize;
 
-use crate::wire::{Bth, Coalesced, Frame, Icrc, Mtu, Roce, Start, icrc};
+use crate::wire::{Bth, Coalesced, Frame, Icrc, Ip, Mtu, Roce, Start, Udp, icrc};
 
 /// The packets of such a frame, each as it was or will be on the wire.
 #[derive(Debug)]
@@ -17,6 +17,14 @@ impl Segments {
     pub fn iter(&self) -> impl Iterator<Item = (&[u8], Option<Icrc>)> {
         self.bytes.chunks(self.len).zip(self.icrcs.iter().copied())
     }
+}
+
+/// Whether a frame that the capture has cut went through an offload. Its length then says nothing
+/// of its first packet, and any number may follow that.
+#[inline]
+pub fn may_hide_packets(roce: &Roce<'_>) -> bool {
+    let is_offloaded = |(ip, udp): (Ip, Udp)| udp.checksum == ip.partial_checksum(udp.len);
+    roce.covered().is_none() && roce.ip.zip(roce.udp).is_some_and(is_offloaded)
 }
 
 /// `None` unless the first packet has a good ICRC.

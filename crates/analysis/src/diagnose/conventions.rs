@@ -9,7 +9,7 @@ use super::judge::Judge;
 use super::marks::Field;
 use super::{FindingKey, Place};
 use crate::rules::{Cause, Rule, Severity};
-use crate::wire::{Frame, Gid, Ip, Operation, Packet, Roce, Transport, Udp};
+use crate::wire::{Frame, Ip, Operation, Packet, Roce, Transport, Udp};
 
 /// No requester goes so long without asking for an ACK.
 const MOST_UNASKED: (u64, Duration) = (1024, Duration::from_secs(1));
@@ -101,23 +101,15 @@ pub fn watch_envelope(frame: &Frame<'_>, roce: &Roce<'_>, judge: &mut Judge<'_>)
 }
 
 fn checksum_claim(frame: &Frame<'_>, ip: &Ip, udp: &Udp) -> Claim {
-    let address = |address| match ip.v4 {
-        true => Gid::from(address).0[12..].to_vec(),
-        false => Gid::from(address).0.to_vec(),
-    };
-    let pseudo_header = Sum16BitWords::new()
-        .add_slice(&address(ip.source))
-        .add_slice(&address(ip.destination))
-        .add_2bytes([0, ip.protocol])
-        .add_2bytes(udp.len.to_be_bytes());
-    // With offload, the host leaves the sum of the pseudo-header for the NIC to complete.
-    if !pseudo_header.ones_complement().to_be() == udp.checksum {
+    let partial = ip.partial_checksum(udp.len);
+    if partial == udp.checksum {
         let text = "had a UDP checksum that the sending host's NIC had yet to complete";
         return Claim::new(Tally::Of("packet"), text).severity(Severity::Note);
     }
     let datagram = frame
         .bytes
         .get(udp.offset..udp.offset + usize::from(udp.len));
+    let pseudo_header = Sum16BitWords::new().add_2bytes(partial.to_be_bytes());
     let is_wrong = datagram.is_some_and(|all| pseudo_header.add_slice(all).ones_complement() != 0);
     Claim::new(Tally::Of("packet"), "had a UDP checksum, where NICs send 0")
         .causes(is_wrong.then(|| Cause::UdpChecksumWrong.into()))

@@ -30,6 +30,8 @@ pub enum Lack {
     Wrapped,
     /// Of no one frame: some bytes of a handshake were cut off, lost or out of order.
     HandshakeBytes,
+    /// It was cut, and segmentation offload may have joined several packets in it.
+    CutJoined,
 }
 
 impl Coverage {
@@ -92,6 +94,11 @@ impl Lack {
             Lack::CutInHeaders => (
                 "frame",
                 "may be RoCE, and had too little left after the cut to be checked at all",
+                Cause::CaptureCutPackets,
+            ),
+            Lack::CutJoined => (
+                "frame",
+                "had the end cut off and may hold several packets, joined by segmentation offload, so none was checked",
                 Cause::CaptureCutPackets,
             ),
             Lack::HandshakeBytes => {

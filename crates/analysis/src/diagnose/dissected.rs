@@ -84,6 +84,11 @@ impl<'a> Dissected<'a> {
         &self.frame
     }
 
+    /// Whether it is cut, and segmentation offload may have joined several packets in it.
+    pub fn may_hide_packets(&self) -> bool {
+        self.frame.roce().is_some_and(coalesced::may_hide_packets)
+    }
+
     /// Its packets, if segmentation offload has joined several. They are looked for once.
     pub fn segments(&self) -> Option<&Segments> {
         let split = || coalesced::split(&self.frame, self.frame.roce()?, self.start);

@@ -148,6 +148,10 @@ impl Watch {
         {
             return self.take_coalesced(segments, observation, judge);
         }
+        if icrc == Icrc::Unchecked && dissected.may_hide_packets() {
+            self.tracker.last_gap = Some(judge.place.frame);
+            return Coverage::Unchecked(Lack::CutJoined).into();
+        }
         let bth = dissected.bth;
         let id = self.tracker.flow_of(&dissected.subject, judge);
         judge.flow = Some(id);

@@ -60,6 +60,7 @@ pub enum Omission {
     MtuUnknown,
     Ambiguous,
     HeadersCut,
+    CutJoined,
     StartMissing,
     TooMany,
     TooLong,
@@ -110,6 +111,7 @@ impl Omission {
                 "they may be for another queue pair with much the same PSNs; --qp tells them apart",
             ),
             Omission::HeadersCut => ("request", "the capture cuts off their headers"),
+            Omission::CutJoined => ("frame", "they are cut, and may hold several packets each"),
             Omission::StartMissing => ("request", "the capture lacks the start of their messages"),
             Omission::TooMany => (
                 "request",

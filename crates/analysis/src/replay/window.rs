@@ -66,6 +66,9 @@ impl Item {
         if is_forced_answer || mark.is_some_and(Mark::is_lost) {
             return vec![Err(Omission::Injected)];
         }
+        if visit.frame.may_hide_packets() {
+            return vec![Err(Omission::CutJoined)];
+        }
         match matches!(icrc, Icrc::Bad { .. }).then(|| visit.frame.segments()) {
             Some(Some(parts)) => (parts.iter())
                 .filter_map(|(part, icrc)| {

@@ -8,6 +8,19 @@ use etherparse::checksum::Sum16BitWords;
 use super::envelope::{checksum_of, put, sum_of};
 use super::{Bth, Content, Frame, Gid, Ip, ROCE_PORT, Start, Udp};
 
+impl Ip {
+    /// The sum of the pseudo-header, which a host leaves in a UDP checksum for an offload to complete.
+    pub fn partial_checksum(&self, udp_len: u16) -> u16 {
+        // The ones before an IPv4 address in a GID add nothing to such a sum.
+        let sum = Sum16BitWords::new()
+            .add_16bytes(Gid::from(self.source).0)
+            .add_16bytes(Gid::from(self.destination).0)
+            .add_2bytes([0, IpNumber::UDP.0])
+            .add_2bytes(udp_len.to_be_bytes());
+        !sum.ones_complement().to_be()
+    }
+}
+
 /// The headers that the datagrams of a coalesced frame share.
 #[derive(Debug)]
 pub struct Coalesced {
@@ -114,13 +127,11 @@ impl Coalesced {
     pub fn write_joined_headers(&self, first: &[u8], len: usize, headers: &mut [u8]) {
         headers.copy_from_slice(&first[..self.headers_len()]);
         self.mend(headers, len, 0);
-        // The ones before an IPv4 address in a GID add nothing to such a sum.
-        let sum = Sum16BitWords::new()
-            .add_16bytes(Gid::from(self.ip.source).0)
-            .add_16bytes(Gid::from(self.ip.destination).0)
-            .add_2bytes([0, IpNumber::UDP.0])
-            .add_2bytes(((len - self.udp) as u16).to_be_bytes());
-        put(headers, self.udp + 6, !sum.ones_complement().to_be());
+        put(
+            headers,
+            self.udp + 6,
+            self.ip.partial_checksum((len - self.udp) as u16),
+        );
     }
 
     /// Sets the lengths and the IP ID in the headers of a segment of `len` bytes.
