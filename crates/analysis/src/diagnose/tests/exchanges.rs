@@ -6,7 +6,8 @@ use super::{check, feed, named};
 use crate::diagnose::{Analyser, Observation, Options};
 use crate::rules::{Rule, Severity, Status};
 use crate::wire::{
-    Deth, Mac, Mtu, Nak, Opcode, Operation, Psn, Qpn, RnrTimer, Start, Syndrome, Transport,
+    Coalesced, Deth, Mac, Mtu, Nak, Opcode, Operation, Psn, Qpn, RnrTimer, Start, Syndrome,
+    Transport,
 };
 
 fn wrong_key(request: &mut Request) {
@@ -327,6 +328,26 @@ fn a_coalesced_frame_with_a_partial_checksum_is_no_fault() {
     script.frames = vec![joined];
     let report = script.gives(&[]);
     assert_eq!((report.packets.frames, report.packets.icrc_good), (1, 3));
+}
+
+#[test]
+fn a_snap_length_does_not_make_joined_packets_one_that_is_too_long() {
+    let mut script = Script::new();
+    script.writes(0..8);
+    let first = script.frames[0].clone();
+    let run = Coalesced::beginning_with(&first).unwrap();
+    let (mut joined, wire_len) = (first.clone(), 20_000);
+    run.write_joined_headers(&first, wire_len, &mut joined[..run.headers_len()]);
+    let mut analyser = Analyser::new(Options::default());
+    analyser.observe(&Observation {
+        wire_len,
+        ..Observation::new(1, Start::Ethernet, &joined[..96])
+    });
+    analyser.observe(&Observation::new(2, Start::Ethernet, &script.frames[7]));
+    let report = analyser.finish();
+    let expected = ["capture.cut-packets"];
+    assert_eq!(named(&report, Severity::Warning), expected.into());
+    assert_eq!((report.packets.judged, report.packets.unchecked), (1, 1));
 }
 
 #[test]
