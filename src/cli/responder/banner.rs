@@ -54,6 +54,11 @@ pub fn print(
             "  {count} threads; QPN modulo {count} picks a QP's thread"
         ));
     }
+    if arguments.xdp {
+        terminal.line(format_args!(
+            "  RoCE arrives through AF_XDP, and tcpdump does not see it"
+        ));
+    }
     let core = arguments.handshake.as_ref();
     if let Some(place) = listening {
         let of_core = core.filter(|it| it.kind.is_tcp).map(|it| it.kind.title);
