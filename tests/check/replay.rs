@@ -180,5 +180,8 @@ fn a_dump_names_the_bytes_that_the_capture_lacks() {
 fn a_refused_retransmission_is_not_the_request_that_a_fault_holds_back() {
     let path = "fixtures/faults/retransmission-overtakes-held-request.pcapng.xz";
     let (text, exit) = super::run(path, &[]);
-    assert!(exit == 0 && text.contains("recovered correctly"), "{text}");
+    assert!(
+        exit == 0 && text.contains("went back as it should"),
+        "{text}"
+    );
 }

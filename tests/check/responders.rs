@@ -22,5 +22,5 @@ fn the_mistakes_of_liteeth_are_named() {
     }
     let (text, exit) = run(&path("gap-is-naked-once"), &[]);
     assert!(exit == 1 && text.contains("frame 14"), "{text}");
-    assert!(!text.contains("recovered correctly"), "{text}");
+    assert!(!text.contains("went back as it should"), "{text}");
 }

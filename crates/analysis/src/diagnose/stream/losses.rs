@@ -177,7 +177,7 @@ impl Losses {
         if let Some(key) = nak.blamed {
             judge.findings.withdraw(key);
         }
-        let text = "reported loss on the wire, and the sender recovered correctly";
+        let text = "reported loss on the wire, and the sender went back as it should";
         let claim = || Claim::new(Tally::Of("sequence NAK"), text);
         judge
             .back_at(nak.place)

@@ -36,7 +36,7 @@ fn a_nak_with_the_psn_that_came_is_the_responder_s_mistake() {
         finding.subject.path.source,
         Some(script.scene.server.address)
     );
-    assert!(!format!("{report:?}").contains("recovered correctly"));
+    assert!(!format!("{report:?}").contains("went back as it should"));
 }
 
 #[test]
