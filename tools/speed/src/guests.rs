@@ -28,9 +28,22 @@ impl Lab<'_> {
             .try_for_each(|guest| output(&mut self.command(&format!("{guest} {line}"))).map(drop))
     }
 
-    /// The figure in that column of the client's line of results. That line goes to standard error,
-    /// with the client's counts of retransmissions, so that an odd round can be explained.
+    /// The figure in that column of the client's line of results.
     fn perftest(&self, prefix: &str, line: &str, column: usize) -> Result<f64> {
+        // Under emulation perftest may fail to calibrate its clock, and then gives no figure.
+        const NO_CLOCK: &str = "Correlation coefficient";
+        let mut report = self.report(prefix, line)?;
+        for _ in 0..3 {
+            if report.contains(NO_CLOCK) {
+                report = self.report(prefix, line)?;
+            }
+        }
+        figure(&report, column).with_context(|| line.to_owned())
+    }
+
+    /// The results go to standard error too, with the client's counts of retransmissions, so that
+    /// an odd round can be explained.
+    fn report(&self, prefix: &str, line: &str) -> Result<String> {
         const RETRIES: &str = "cd /sys/class/infiniband/*/ports/1/hw_counters && \
                                grep -s . *seq_err *timeout_err *retry_err";
         let line = format!("{line} -F -x 1 -u 20");
@@ -50,7 +63,7 @@ impl Lab<'_> {
             .filter(|it| !it.starts_with("--"));
         eprintln!("{prefix} {line}: {}", Vec::from_iter(words).join(" "));
         server.0.wait()?;
-        figure(&report, column).context(line)
+        Ok(report)
     }
 
     /// In Gb/s and microseconds.
