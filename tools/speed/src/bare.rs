@@ -67,7 +67,7 @@ pub fn rate(network: &Network, payload: usize) -> Result<f64> {
         }
         Ok(taken)
     };
-    let (taken, span) = together(receive, || {
+    let (taken, span) = together(network, receive, || {
         while start.elapsed() < SPAN {
             send(&mut near, &batch)?;
         }
@@ -111,5 +111,5 @@ pub fn latency(network: &Network) -> Result<[f64; 2]> {
         }
         Ok(())
     };
-    Ok(together(echo, || percentiles(round_trip))?.1)
+    Ok(together(network, echo, || percentiles(round_trip))?.1)
 }

@@ -169,7 +169,10 @@ fn bandwidth(network: &Network, operation: Operation, mtu: Mtu, offload: bool) -
         };
         let (start, least) = (Instant::now(), messages + DEPTH);
         let goes_on = |posted| posted < least || (is_timed && start.elapsed() < SPAN);
-        messages = together(serve, || near.stream(operation, theirs, goes_on, messages))?.1;
+        messages = together(network, serve, || {
+            near.stream(operation, theirs, goes_on, messages)
+        })?
+        .1;
         if is_timed {
             rate = (8 * messages * MESSAGE) as f64 / start.elapsed().as_secs_f64() / 1e9;
         }
@@ -262,7 +265,7 @@ fn ping_pong(network: &Network) -> Result<[f64; 2]> {
         }
         Ok(())
     };
-    Ok(together(echo, || bare::percentiles(round_trip))?.1)
+    Ok(together(network, echo, || bare::percentiles(round_trip))?.1)
 }
 
 pub fn latency(network: &Network, table: &mut Table) -> Result<()> {

@@ -103,14 +103,15 @@ impl Network {
     }
 }
 
-/// Runs both at once. `serve` must return when the flag that it is given is set.
+/// Runs both at once, `serve` at the far end. It must return when the flag that it is given is set.
 pub fn together<S: Send, T>(
+    network: &Network,
     serve: impl FnOnce(&std::sync::atomic::AtomicBool) -> Result<S> + Send,
     work: impl FnOnce() -> Result<T>,
 ) -> Result<(S, T)> {
     let is_over = std::sync::atomic::AtomicBool::new(false);
     thread::scope(|scope| {
-        let server = scope.spawn(|| serve(&is_over));
+        let server = scope.spawn(|| network.at_far(|| serve(&is_over)));
         let outcome = work();
         is_over.store(true, std::sync::atomic::Ordering::Relaxed);
         Ok((
