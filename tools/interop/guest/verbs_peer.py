@@ -123,6 +123,7 @@ def operations(gid_index: int, address: str, qpn: int, va: int, rkey: int, windo
     peer.run("rdma_write", window_key, va + WINDOW, data=b"window")
     peer.run("atomic_write", rkey, va + WORD, b"8 bytes!")
     peer.run("send_inv", window_key, data=b"last")
+    print("completed", flush=True)
     # softroce now writes through the window that it invalidated, and is refused.
     deadline = time.monotonic() + PATIENCE
     while peer.qp.query(enums.IBV_QP_STATE)[0].qp_state != enums.IBV_QPS_ERR:

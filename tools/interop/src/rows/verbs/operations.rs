@@ -76,6 +76,8 @@ pub fn both_ways(trial: &Trial<'_>, setting: Setting) -> Result<()> {
     check_arrivals(&receives, &region, own_window)?;
     nothing_refused(&device)?;
 
+    // The refusal flushes rxe's last SEND, unless rxe has taken our ACK of it by then.
+    peer.wait_for_line("completed")?;
     let refused = run(through_window);
     ensure!(
         refused
