@@ -25,6 +25,8 @@ const TIDY_INTERVAL: Duration = Duration::from_millis(100);
 const REREAD_INTERVAL: Duration = Duration::from_secs(1);
 
 impl Application for Driver {
+    const READS_PAYLOADS: bool = false;
+
     fn endpoint(&mut self) -> &mut Endpoint {
         &mut self.endpoint
     }

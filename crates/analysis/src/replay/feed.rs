@@ -316,7 +316,11 @@ impl Replay<'_> {
         if let Some(hop) = item.hop_back {
             target.endpoint.network.learn(now, item.path.source, hop);
         }
-        Some(target.judge_packet(now, &item.path, &bytes).verdict)
+        Some(
+            target
+                .judge_packet(now, &item.path, crate::transport::Parts::whole(&bytes))
+                .verdict,
+        )
     }
 
     fn compare_verdicts(&mut self, lane: &mut Lane, item: &Item, verdict: &Verdict) {

@@ -11,7 +11,7 @@ use super::{Batch, Link, Packets, Received, check_fits, link_down, send_each};
 use crate::Flag;
 use crate::endpoint::PacketOutbox;
 use crate::sync::Mutex;
-use crate::transport::{Outbox, Path, Route};
+use crate::transport::{Outbox, Parts, Path, Route};
 use crate::wire::Mac;
 
 /// One end. It carries frames, and with [`Self::with_packets`] bare packets too.
@@ -148,7 +148,11 @@ impl Link for MemoryLink {
 }
 
 impl Packets for MemoryLink {
-    fn receive_packets(&mut self, budget: usize, deliver: &mut dyn FnMut(&Path, &[u8])) -> usize {
+    fn receive_packets(
+        &mut self,
+        budget: usize,
+        deliver: &mut dyn FnMut(&Path, Parts<'_>),
+    ) -> usize {
         let Queue { packets, paths, .. } = &mut self.taken;
         if packets.is_empty() {
             let (queue, _) = &mut *self.inbox.queue.lock();
@@ -157,7 +161,7 @@ impl Packets for MemoryLink {
         }
         let count = budget.min(packets.len());
         (paths.drain(..count).zip(packets.iter()))
-            .for_each(|(path, packet)| deliver(&path, packet));
+            .for_each(|(path, packet)| deliver(&path, Parts::whole(packet)));
         packets.consume(count);
         self.note_delivered(count)
     }

@@ -44,7 +44,7 @@ pub use udp::UdpLink;
 pub(crate) use xdp::XdpSockets;
 
 use crate::endpoint::PacketOutbox;
-use crate::transport::Path;
+use crate::transport::{Parts, Path};
 use crate::wire::{Mac, PAUSE_ETHERTYPE, Vlan};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType};
 use std::net::IpAddr;
@@ -135,7 +135,11 @@ pub trait Link: Send + fmt::Debug {
 /// An endpoint with faults or a recording builds frames all the same, and [`Link::send`] gets those.
 pub trait Packets: PacketOutbox {
     /// Hands over waiting packets in order, and returns how many.
-    fn receive_packets(&mut self, budget: usize, deliver: &mut dyn FnMut(&Path, &[u8])) -> usize;
+    fn receive_packets(
+        &mut self,
+        budget: usize,
+        deliver: &mut dyn FnMut(&Path, Parts<'_>),
+    ) -> usize;
 
     /// Sends the packets that have been built, and returns how many.
     fn send_packets(&mut self) -> usize;

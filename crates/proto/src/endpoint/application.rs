@@ -11,7 +11,7 @@ use crate::connect::cm::Refusal;
 use crate::connect::spec::Direction;
 use crate::rules::Violation;
 use crate::rules::framing::Arrival;
-use crate::transport::{Outcome, Path, Verdict};
+use crate::transport::{Outcome, Parts, Path, Verdict};
 use crate::wire::{Frame, Icrc, Packet, Roce, Start};
 
 /// A verdict, and whether the sender is to blame for it.
@@ -39,7 +39,7 @@ impl From<Verdict> for Judgement {
 pub struct Judged<'a> {
     pub source: IpAddr,
     pub destination: IpAddr,
-    /// From the BTH to the pad.
+    /// From the BTH to the pad, but see [`Application::READS_PAYLOADS`].
     pub bytes: &'a [u8],
     /// Its frame and its ICRC were right, so its headers can be believed.
     pub is_sound: bool,
@@ -73,6 +73,9 @@ pub enum Traffic<'a> {
 /// The owner of an [`Endpoint`]. The first methods are its say in the data path, and the last four
 /// are the data path.
 pub trait Application: Sized {
+    /// If not, its say may be given a packet without its payload, which saves a copy.
+    const READS_PAYLOADS: bool = true;
+
     /// The same one at every call.
     fn endpoint(&mut self) -> &mut Endpoint;
 
@@ -110,17 +113,20 @@ pub trait Application: Sized {
         take_frame(self, now, received, false);
     }
 
-    /// Takes a packet, from its BTH to its pad, off a link that has no frames.
-    fn handle_packet(&mut self, now: Duration, path: &Path, bytes: &[u8]) {
+    /// Takes a packet off a link that has no frames.
+    fn handle_packet(&mut self, now: Duration, path: &Path, parts: Parts<'_>) {
         let endpoint = self.endpoint();
         if endpoint.faults.is_some() || endpoint.events.is_on() {
             // Faults and recordings work on frames.
-            let frame = endpoint.network.frame_of(path, bytes);
+            let frame = endpoint.network.frame_of(path, &parts.joined());
             endpoint.events.set_time(now);
             let received = Received::whole(&frame, wall_time(endpoint.events.now()));
             self.handle_frame(now, &received);
         } else if self.admits(path.source) {
-            self.judge_packet(now, path, bytes);
+            match Self::READS_PAYLOADS {
+                true => self.judge_packet(now, path, Parts::whole(&parts.joined())),
+                false => self.judge_packet(now, path, parts),
+            };
         }
     }
 
@@ -178,7 +184,7 @@ pub trait Application: Sized {
             wire_len: received.cut_from.unwrap_or(frame.bytes.len()),
         };
         let mut judged = match framer::unwrap(frame, roce, &arrival) {
-            Ok((path, bytes)) => execute(self, now, &path, bytes, mark),
+            Ok((path, bytes)) => execute(self, now, &path, Parts::whole(bytes), mark),
             Err(violation) => {
                 let unknown = IpAddr::from([0; 4]);
                 Judged {
@@ -211,9 +217,9 @@ pub trait Application: Sized {
     }
 
     /// The same for a packet without a frame, which no event reports.
-    fn judge_packet(&mut self, now: Duration, path: &Path, bytes: &[u8]) -> Judgement {
-        let mut judged = execute(self, now, path, bytes, None);
-        count(self, now, &mut judged, bytes.len());
+    fn judge_packet(&mut self, now: Duration, path: &Path, parts: Parts<'_>) -> Judgement {
+        let mut judged = execute(self, now, path, parts, None);
+        count(self, now, &mut judged, parts.packet_len());
         self.react(now, &judged);
         judged.judgement
     }
@@ -320,16 +326,17 @@ fn execute<'a>(
     app: &mut impl Application,
     now: Duration,
     path: &Path,
-    bytes: &'a [u8],
+    parts: Parts<'a>,
     mut mark: Option<Mark>,
 ) -> Judged<'a> {
+    let bytes = parts.head;
     let prepared = app.prepare(now, path, bytes);
     let endpoint = app.endpoint();
     let (verdict, refusal) = match prepared {
         Err(violation) => (Verdict::dropped(violation), None),
         Ok(()) => match endpoint.force(now, path, bytes, &mut mark) {
             Some(verdict) => (verdict, None),
-            None => (endpoint.management).handle_packet(&mut endpoint.engine, now, path, bytes),
+            None => (endpoint.management).handle_packet(&mut endpoint.engine, now, path, parts),
         },
     };
     Judged {

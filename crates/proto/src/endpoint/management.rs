@@ -12,7 +12,8 @@ use crate::connect::cm::{self, Manager, Offer};
 use crate::rules::delivery::DELIVERY_CHECKS;
 use crate::rules::{self, Access, Facts, QpState, Violation};
 use crate::transport::{
-    Address, Engine, Outbox, Outcome, Path, QpAttributes, QpChange, Route, VerbError, Verdict,
+    Address, Engine, Outbox, Outcome, Parts, Path, QpAttributes, QpChange, Route, VerbError,
+    Verdict,
 };
 use crate::wire::cm::{self as messages, CommId, MANAGEMENT_QKEY, Mad, Message, RejectReason};
 use crate::wire::{self, DEFAULT_PKEY, Icrc, Opcode, Packet, Psn, Qpn, Transport};
@@ -71,13 +72,13 @@ impl Management {
         engine: &mut Engine,
         now: Duration,
         path: &Path,
-        bytes: &[u8],
+        parts: Parts<'_>,
     ) -> (Verdict, Option<cm::Refusal>) {
-        let qpn = destination_qpn(bytes);
+        let qpn = destination_qpn(parts.head);
         if qpn == Some(Qpn::MANAGEMENT) && !matches!(path.icrc, Icrc::Bad { .. }) {
-            return self.handle_message(now, path, bytes);
+            return self.handle_message(now, path, &parts.joined());
         }
-        let verdict = engine.handle_packet(now, path, bytes);
+        let verdict = engine.handle_parts(now, path, parts);
         if !self.awaiting_rtu.is_empty()
             && verdict.outcome != Outcome::Dropped
             && let Some(id) = qpn.and_then(|qpn| self.awaiting_rtu.remove(&qpn))

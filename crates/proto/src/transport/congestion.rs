@@ -72,6 +72,10 @@ impl Pacer {
         }
     }
 
+    pub fn is_slowed(&self) -> bool {
+        !self.gap.is_zero()
+    }
+
     /// When the next data packet may leave, if that is not now.
     pub fn holds_until(&self, now: Duration) -> Option<Duration> {
         (now < self.next_send).then_some(self.next_send)

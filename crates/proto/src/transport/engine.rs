@@ -8,9 +8,9 @@ use std::time::Duration;
 use rustc_hash::FxHashMap;
 
 use super::group::Group;
-use super::qp::{Qp, Sent};
+use super::qp::Qp;
 use super::schedule::Schedule;
-use super::{Counters, Event, Outbox, Outcome, Path, Settings, Verdict};
+use super::{Counters, Event, Outbox, Outcome, Parts, Path, Settings, Verdict};
 use crate::rules::{Check, Violation, framing};
 use crate::wire::{Nak, Packet, Qpn, Syndrome};
 
@@ -28,7 +28,7 @@ pub struct Engine {
 
 impl Engine {
     /// How many packets a queue pair sends before the next has its turn.
-    const BURST: usize = 16;
+    const BURST: u32 = 16;
 
     pub fn new(settings: Settings) -> Engine {
         Engine {
@@ -66,8 +66,14 @@ impl Engine {
     }
 
     /// Takes one packet, from its BTH to its pad.
+    #[inline]
     pub fn handle_packet(&mut self, now: Duration, path: &Path, bytes: &[u8]) -> Verdict {
-        let verdict = self.deliver(now, path, bytes);
+        self.handle_parts(now, path, Parts::whole(bytes))
+    }
+
+    /// The same for one whose payload may lie apart.
+    pub fn handle_parts(&mut self, now: Duration, path: &Path, parts: Parts<'_>) -> Verdict {
+        let verdict = self.deliver(now, path, parts);
         if let Some(violation) = &verdict.violation {
             self.group.counters.count_violation(violation);
         }
@@ -76,18 +82,17 @@ impl Engine {
 
     /// The ICRC is judged first, since no field of a corrupt packet means anything.
     #[inline(always)]
-    fn deliver(&mut self, now: Duration, path: &Path, bytes: &[u8]) -> Verdict {
+    fn deliver(&mut self, now: Duration, path: &Path, parts: Parts<'_>) -> Verdict {
         if let Check::Fail(violation) = framing::icrc_right(path.icrc) {
             return Verdict::dropped(violation);
         }
-        let packet = match Packet::parse_prefix(bytes, bytes.len()) {
+        let packet = match parts.parse() {
             Ok(packet) => packet,
             Err(malformed) => return Verdict::dropped(malformed.into()),
         };
         match (packet.headers.bth.dest_qpn, packet.headers.srq_number) {
-            (qpn, Some(number)) => {
-                (self.deliver_xrc(now, path, (bytes, qpn, number))).unwrap_or_else(Verdict::dropped)
-            }
+            (qpn, Some(number)) => (self.deliver_xrc(now, path, (&parts.joined(), qpn, number)))
+                .unwrap_or_else(Verdict::dropped),
             (Qpn::MULTICAST, None) => self.deliver_to_group(now, path, &packet),
             (qpn, None) => self.deliver_to(qpn, now, path, &packet),
         }
@@ -186,9 +191,10 @@ impl Engine {
                 && (sent < Self::BURST || qp.requester.owes_ack_request())
                 && outbox.has_room()
             {
-                ran_dry =
-                    qp.send_one(now, &mut self.group, outbox) == Sent::Nothing || !qp.may_send();
-                sent += 1;
+                let most = (Self::BURST.checked_sub(sent + 1)).map_or(u32::MAX, |more| more + 1);
+                let packets = qp.send_next(now, most, &mut self.group, outbox).packets();
+                ran_dry = packets == 0 || !qp.may_send();
+                sent += packets;
             }
             if ran_dry {
                 schedule_wake(&mut self.schedule, qp, now);

@@ -82,13 +82,24 @@ pub(super) struct Context<'a> {
     pub group: &'a mut Group,
 }
 
-/// Whether a turn to send produced a packet.
+/// What a turn to send produced.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Sent {
     Nothing,
     /// An acknowledgement, which congestion control does not hold back.
     Control,
-    Data,
+    /// So many packets.
+    Data(u32),
+}
+
+impl Sent {
+    pub fn packets(self) -> u32 {
+        match self {
+            Sent::Nothing => 0,
+            Sent::Control => 1,
+            Sent::Data(count) => count,
+        }
+    }
 }
 
 /// In this order, so that an arriving request touches few cache lines.
@@ -335,27 +346,38 @@ impl Qp {
             || (self.congestion.as_ref()).is_some_and(|it| it.notifier.due.is_some())
     }
 
-    /// Sends one packet if one is due. Responses go before requests, except that READ responses
-    /// and requests take turns: a peer that keeps reading must not stop our own sends.
-    pub fn send_one(&mut self, now: Duration, group: &mut Group, outbox: &mut dyn Outbox) -> Sent {
+    /// Sends the packet that is due, or up to `most` Middle packets. Responses go before requests,
+    /// except that READ responses and requests take turns: a peer that keeps reading must not stop
+    /// our own sends.
+    pub fn send_next(
+        &mut self,
+        now: Duration,
+        most: u32,
+        group: &mut Group,
+        outbox: &mut dyn Outbox,
+    ) -> Sent {
         if let Some(cnp) = (self.congestion.as_mut()).and_then(|it| it.notifier.due.take()) {
             group.counters.np_cnp_sent += 1;
             outbox.send_headers(&cnp, &Headers::cnp(cnp.dest_qpn));
             return Sent::Control;
         }
         let data_allowed = self.held_until(now).is_none();
+        // Pacing and taking turns go packet by packet.
+        let is_shared = self.responder.has_responses() && self.requester.has_unsent();
+        let is_paced = (self.congestion.as_ref()).is_some_and(|it| it.pacer.is_slowed());
+        let most = if is_shared || is_paced { 1 } else { most };
         let mut sent = Sent::Nothing;
         if data_allowed && std::mem::take(&mut self.requester_is_next) {
-            sent = self.send_request(now, group, outbox);
+            sent = self.send_request(now, most, group, outbox);
         }
         if sent == Sent::Nothing && self.responder.has_responses() {
-            sent = self.send_response(now, data_allowed, group, outbox);
-            self.requester_is_next |= sent == Sent::Data;
+            sent = self.send_response(now, if data_allowed { most } else { 0 }, group, outbox);
+            self.requester_is_next |= matches!(sent, Sent::Data(_));
         }
         if sent == Sent::Nothing && data_allowed {
-            sent = self.send_request(now, group, outbox);
+            sent = self.send_request(now, most, group, outbox);
         }
-        if let (Sent::Data, Some(congestion)) = (sent, &mut self.congestion) {
+        if let (Sent::Data(_), Some(congestion)) = (sent, &mut self.congestion) {
             congestion.pacer.sent(now);
         }
         sent
@@ -364,7 +386,7 @@ impl Qp {
     fn send_response(
         &mut self,
         now: Duration,
-        data_allowed: bool,
+        most_data: u32,
         group: &mut Group,
         outbox: &mut dyn Outbox,
     ) -> Sent {
@@ -373,14 +395,20 @@ impl Qp {
             qp: &self.core,
             group,
         };
-        let sent = self.responder.send_one(&mut context, data_allowed, outbox);
+        let sent = self.responder.send_next(&mut context, most_data, outbox);
         sent.unwrap_or_else(|fault| {
             self.fail(Some(fault), group);
             Sent::Control
         })
     }
 
-    fn send_request(&mut self, now: Duration, group: &mut Group, outbox: &mut dyn Outbox) -> Sent {
+    fn send_request(
+        &mut self,
+        now: Duration,
+        most: u32,
+        group: &mut Group,
+        outbox: &mut dyn Outbox,
+    ) -> Sent {
         if !self.requester.has_unsent() {
             return Sent::Nothing;
         }
@@ -389,7 +417,7 @@ impl Qp {
             qp: &self.core,
             group,
         };
-        let sent = self.requester.send_one(&mut context, outbox);
+        let sent = self.requester.send_next(&mut context, most, outbox);
         if self.requester.can_retire() {
             self.settle_sends(group);
         }

@@ -1,11 +1,12 @@
 //! Where the engine meets the network: framing and the ICRC stay on the other side.
 
+use std::borrow::Cow;
 use std::net::IpAddr;
 
 use serde::{Deserialize, Serialize};
 
 use super::{Address, Engine};
-use crate::wire::{Envelope, Headers, Icrc, Ip, Qpn};
+use crate::wire::{Envelope, Icrc, Ip, Malformed, Packet, Qpn};
 
 const ECN_BITS: u8 = 0b11;
 
@@ -199,40 +200,39 @@ impl Engine {
     }
 }
 
-/// The caller's buffers, into which the engine builds packets.
-pub trait Outbox {
-    fn has_room(&self) -> bool;
-
-    /// Space for a packet of `len` bytes, from its BTH to its pad. [`Self::commit`] or
-    /// [`Self::cancel`] follows.
-    fn reserve(&mut self, route: &Route, len: usize) -> &mut [u8];
-
-    fn commit(&mut self);
-
-    fn cancel(&mut self);
+/// A packet from its BTH to its pad. A link that copies the headers may leave the payload where it is.
+#[derive(Clone, Copy, Debug)]
+pub struct Parts<'a> {
+    pub head: &'a [u8],
+    /// Empty, or all that follows the headers.
+    pub rest: &'a [u8],
 }
 
-impl dyn Outbox + '_ {
-    /// Builds one packet, unless `fill` cannot supply its payload.
+impl<'a> Parts<'a> {
     #[inline]
-    pub(super) fn send<E>(
-        &mut self,
-        route: &Route,
-        headers: &Headers,
-        payload_len: usize,
-        fill: impl FnOnce(&mut [u8]) -> Result<(), E>,
-    ) -> Result<(), E> {
-        let packet = self.reserve(route, headers.packet_len(payload_len));
-        let filled = fill(headers.write(payload_len, packet));
-        if filled.is_ok() {
-            self.commit()
-        } else {
-            self.cancel()
-        }
-        filled
+    pub fn whole(head: &'a [u8]) -> Parts<'a> {
+        Parts { head, rest: &[] }
     }
 
-    pub(super) fn send_headers(&mut self, route: &Route, headers: &Headers) {
-        let Ok(()) = self.send::<std::convert::Infallible>(route, headers, 0, |_| Ok(()));
+    #[inline]
+    pub fn packet_len(self) -> usize {
+        self.head.len() + self.rest.len()
+    }
+
+    /// In one piece, which may take a copy.
+    pub fn joined(self) -> Cow<'a, [u8]> {
+        match self.rest {
+            [] => self.head.into(),
+            rest => [self.head, rest].concat().into(),
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn parse(self) -> Result<Packet<'a>, Malformed> {
+        let mut packet = Packet::parse_prefix(self.head, self.packet_len())?;
+        if !self.rest.is_empty() {
+            packet.payload = self.rest.get(..packet.payload_len).ok_or(Malformed::Cut)?;
+        }
+        Ok(packet)
     }
 }

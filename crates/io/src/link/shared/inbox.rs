@@ -13,6 +13,8 @@ use super::share::Share;
 /// With those of processes that have ended, whose last records are still to be read.
 const MOST_RINGS: usize = 128;
 const MOST_DATAGRAMS_AT_ONCE: usize = 256;
+/// Of packets, so that an ACK leaves while the sender still has some of its window left.
+const MOST_BYTES_AT_ONCE: usize = 96 << 10;
 
 #[derive(Debug)]
 struct Source {
@@ -77,17 +79,25 @@ impl Inbox {
         }
     }
 
-    /// Hands over up to `budget` records of one kind, and returns how many.
+    /// Hands over records of one kind, as [`Reader::pop`] gives them, until they have used up
+    /// `budget`. `deliver` says what each counts for, and this returns the sum.
     #[inline]
-    pub fn take(&mut self, kind: Kind, budget: usize, mut deliver: impl FnMut(&[u8])) -> usize {
+    pub fn take(
+        &mut self,
+        kind: Kind,
+        budget: usize,
+        mut deliver: impl FnMut([&[u8]; 2]) -> usize,
+    ) -> usize {
         let (mut count, first) = (0, self.first.min(self.sources.len()));
+        let mut bytes = 0;
         for index in (first..self.sources.len()).chain(0..first) {
             let ring = &mut self.sources[index].ring;
             while count < budget
+                && (kind == Kind::Frame || bytes < MOST_BYTES_AT_ONCE)
                 && let Some(record) = ring.pop(kind, &mut self.room.1)
             {
-                deliver(record);
-                count += 1;
+                bytes += record[0].len() + record[1].len();
+                count += deliver(record);
                 self.first = index + 1;
             }
             ring.release();

@@ -159,12 +159,13 @@ impl SharedLink {
 
     fn receive_local(&mut self, budget: usize, deliver: &mut dyn FnMut(Received<'_>)) -> usize {
         let (mut count, mut time) = (0, None);
-        self.inbox.take(Kind::Frame, budget, |frame| {
+        self.inbox.take(Kind::Frame, budget, |[frame, _]| {
             if self.router.takes(Addressee::of_frame(&parse(frame))) {
                 count += 1;
                 let time = *time.get_or_insert_with(SystemTime::now);
                 deliver(Received::whole(frame, time));
             }
+            1
         });
         count
     }

@@ -1,16 +1,22 @@
 //! What goes from one process of a host to another.
 
 use crate::transport::{Path, Route};
-use crate::wire::{Gid, Icrc};
+use crate::wire::{Bth, Gid, Icrc};
 
 /// With the ring's header and a BTH before it, a payload starts on a cache line.
 pub const PATH_LEN: usize = 48;
+/// Where in that a series has its count.
+pub const COUNT_AT: usize = PATH_LEN - 1;
+/// All of a series but its payloads.
+pub const SERIES_HEAD_LEN: usize = PATH_LEN + Bth::LEN;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     Frame,
     /// Its path, and then its bytes from the BTH to the pad.
     Packet,
+    /// Several Middle packets: their path and count, one BTH, and the payloads back to back.
+    Series,
 }
 
 #[derive(Clone, Copy, Debug)]

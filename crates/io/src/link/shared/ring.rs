@@ -1,7 +1,7 @@
 //! A queue of records from one process to another, in memory that the two share.
 //!
 //! Neither trusts the other. Each keeps its own position to itself, and checks the other's. The
-//! reader works only on its own copy of a record.
+//! reader works on its own copy of a record, but for the payloads of a series, which it only copies.
 #![allow(unsafe_code)]
 
 use std::io;
@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
 
-use super::record::Kind;
+use super::record::{Kind, SERIES_HEAD_LEN};
 use crate::link::sys::{SocketMapping, prefetch, prefetch_to_write};
 
 const CAPACITY: usize = 1 << 20;
@@ -25,6 +25,8 @@ const DATA_START: usize = 4096;
 const FILE_LEN: usize = DATA_START + CAPACITY + span(LONGEST_RECORD);
 /// Each side tells the other of its progress after so many bytes, so that both work at once.
 const STRIDE: u64 = 32 << 10;
+/// A packet of the largest path MTU. More would push the one in hand out of the cache.
+const LONGEST_PREFETCH: usize = span(SERIES_HEAD_LEN + 4096);
 
 /// How much of the ring a record takes.
 const fn span(len: usize) -> usize {
@@ -190,10 +192,18 @@ impl Reader {
         self.read == self.written
     }
 
-    /// Copies the next record into `room`, if it is of this kind. If the positions make no sense,
-    /// all that waits is skipped.
+    /// Copies the next record into `room`, if it is of this kind; a series counts as a packet. Its
+    /// payloads stay in the ring, and come second. If the positions make no sense, all that waits is
+    /// skipped.
     #[inline]
-    pub fn pop<'a>(&mut self, kind: Kind, room: &'a mut [u8; LONGEST_RECORD]) -> Option<&'a [u8]> {
+    pub fn pop<'a>(
+        &'a mut self,
+        kind: Kind,
+        room: &'a mut [u8; LONGEST_RECORD],
+    ) -> Option<[&'a [u8]; 2]> {
+        if self.read.wrapping_sub(self.released) >= STRIDE {
+            self.release();
+        }
         if self.is_empty() {
             return None;
         }
@@ -210,15 +220,25 @@ impl Reader {
         } else if (header >> 16 == Kind::Frame as u32) != (kind == Kind::Frame) {
             return None;
         }
-        // SAFETY: the longest record fits both behind `at` and in `room`.
-        unsafe { (room.as_mut_ptr()).copy_from_nonoverlapping(at.add(HEADER_LEN), len) };
+        let is_series = header >> 16 == Kind::Series as u32;
+        let copied = if is_series {
+            len.min(SERIES_HEAD_LEN)
+        } else {
+            len
+        };
+        // SAFETY: the longest record fits both behind `at` and in `room`. The writer gets this place
+        // back only after the loan has ended. One that cheats changes only the data that it sends.
+        let payloads = unsafe {
+            (room.as_mut_ptr()).copy_from_nonoverlapping(at.add(HEADER_LEN), copied);
+            std::slice::from_raw_parts(at.add(HEADER_LEN + copied), len - copied)
+        };
         self.read = self.read.wrapping_add(span(len) as u64);
         let waiting = self.written.wrapping_sub(self.read) as usize;
-        prefetch(self.shared.at(self.read), waiting.min(span(len)));
-        if self.read.wrapping_sub(self.released) >= STRIDE {
-            self.release();
-        }
-        Some(&room[..len])
+        prefetch(
+            self.shared.at(self.read),
+            waiting.min(span(len)).min(LONGEST_PREFETCH),
+        );
+        Some([&room[..copied], payloads])
     }
 
     /// Gives the writer the room of what has been read.
@@ -272,7 +292,10 @@ mod tests {
             writer.flush();
             assert_eq!(reader.pop(Kind::Packet, &mut room), None);
             for _ in 0..7 {
-                assert_eq!(reader.pop(Kind::Frame, &mut room).unwrap(), record(popped));
+                assert_eq!(
+                    reader.pop(Kind::Frame, &mut room),
+                    Some([&record(popped)[..], &[]])
+                );
                 popped += 1;
             }
         }
@@ -304,8 +327,9 @@ mod tests {
             }
             let header = writer.shared.at(reader.read).cast::<u32>();
             // SAFETY: it is in the mapping.
-            unsafe { header.write_unaligned(random.u32(..1 << 17)) };
-            let records = std::iter::from_fn(|| reader.pop(Kind::Frame, &mut room).map(drop));
+            unsafe { header.write_unaligned(random.u32(..1 << 18)) };
+            let kind = [Kind::Frame, Kind::Packet][random.usize(..2)];
+            let records = std::iter::from_fn(|| reader.pop(kind, &mut room).map(|it| it.concat()));
             let count = records.count();
             assert!(count <= CAPACITY / span(0));
             popped += count;

@@ -2,8 +2,9 @@ use super::*;
 use crate::connect::cm::Transmit;
 use crate::link::testbed::{self, in_namespace, ip, until, veth};
 use crate::link::{Interface, PacketOptions};
+use crate::transport::{Address, Outbox, Path, Route, Series};
 use crate::wire::cm::{CommId, Mad, Message, PortSpace, Req, Rtu, ServiceId, SidrRep};
-use crate::wire::{Envelope, Headers, Opcode, Psn, Qpn};
+use crate::wire::{Bth, Envelope, Headers, Opcode, Psn, Qpn};
 
 const HOST: IpAddr = IpAddr::V4(std::net::Ipv4Addr::LOCALHOST);
 
@@ -101,6 +102,47 @@ fn a_full_queue_holds_the_sender_back_and_loses_nothing() {
     assert!(received > 0);
     received += count(&mut far) + count(&mut near) + count(&mut far);
     assert_eq!(received, sent);
+}
+
+#[test]
+fn a_series_arrives_as_its_packets() {
+    let [(_, mut near), (_, mut far)] = members();
+    let route = Route::new(&Address::new(HOST, HOST), Qpn::new(0x02_0011), 0xc000);
+    // Whoever wrote first has made itself known.
+    send(&mut near, &data(0x02_0011, 4)).unwrap();
+    assert_eq!(count(&mut far), 1);
+    for (mtu, offered, taken) in [(4096, 15, 15), (4096, 16, 15), (256, 2, 2), (256, 300, 255)] {
+        let mut bth = Bth::new(Opcode::WRITE_MIDDLE, route.dest_qpn, Psn::new(Psn::MAX));
+        bth.ack_req = true;
+        let payloads = near
+            .reserve_series(
+                &route,
+                Series {
+                    bth,
+                    count: offered,
+                },
+                mtu,
+            )
+            .unwrap();
+        (0..=255)
+            .zip(payloads.chunks_mut(mtu))
+            .for_each(|(byte, payload)| payload.fill(byte));
+        near.commit();
+        assert_eq!(near.send_packets(), taken as usize);
+        let expected = (0..taken).map(|index| {
+            let mut headers = Headers::new(bth.opcode, route.dest_qpn, bth.psn + index);
+            headers.bth.ack_req = index + 1 == offered;
+            (
+                Path::along(&route),
+                headers.with_payload(&vec![index as u8; mtu]),
+            )
+        });
+        let mut arrived = Vec::new();
+        far.receive_packets(1, &mut |path, parts| {
+            arrived.push((*path, parts.joined().to_vec()))
+        });
+        assert!(arrived.into_iter().eq(expected), "{offered} of {mtu} bytes");
+    }
 }
 
 /// Processes that share UDP sockets on `near`, and a host at the other end of the wire.

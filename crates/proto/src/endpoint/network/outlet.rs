@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use super::{Egress, Network};
 use crate::endpoint::framer::{Framer, Marking};
-use crate::transport::{Outbox, Route};
+use crate::transport::{Outbox, Route, Series};
+use crate::wire::Bth;
 
 /// The sending side of a link that carries packets without Ethernet header or ICRC.
 /// It lends its own buffers, so a payload is written once.
@@ -31,6 +32,7 @@ impl Network {
             now,
             current: None,
             holding: None,
+            reserved: (0, 0),
             sent_directly: 0,
             bytes_sent_directly: 0,
         }
@@ -45,8 +47,24 @@ pub(in crate::endpoint) struct Outlet<'a> {
     /// The way of the newest packet, which the next most likely shares.
     current: Option<(IpAddr, Egress)>,
     holding: Option<(Route, Vec<u8>)>,
+    /// The packets that are being built for `direct`, and their bytes.
+    reserved: (u64, u64),
     pub sent_directly: u64,
     pub bytes_sent_directly: u64,
+}
+
+impl Outlet<'_> {
+    #[inline]
+    fn find_egress(&mut self, destination: IpAddr) -> Egress {
+        let is_own = || self.network.is_own(destination);
+        let egress = match (self.current, &self.direct) {
+            (Some((peer, egress)), _) if peer == destination => egress,
+            (_, Some(direct)) if direct.reaches(destination, is_own()) => Egress::Direct,
+            _ => self.network.egress_to(self.now, destination),
+        };
+        self.current = Some((destination, egress));
+        egress
+    }
 }
 
 impl Outbox for Outlet<'_> {
@@ -57,13 +75,7 @@ impl Outbox for Outlet<'_> {
     }
 
     fn reserve(&mut self, route: &Route, len: usize) -> &mut [u8] {
-        let is_own = || self.network.is_own(route.destination);
-        let egress = match (self.current, &self.direct) {
-            (Some((peer, egress)), _) if peer == route.destination => egress,
-            (_, Some(direct)) if direct.reaches(route.destination, is_own()) => Egress::Direct,
-            _ => self.network.egress_to(self.now, route.destination),
-        };
-        self.current = Some((route.destination, egress));
+        let egress = self.find_egress(route.destination);
         if egress == Egress::Direct && self.direct.as_ref().is_some_and(|it| !it.fits(route, len)) {
             self.current = None;
             self.network.egress_to(self.now, route.destination);
@@ -71,7 +83,7 @@ impl Outbox for Outlet<'_> {
         }
         match (egress, &mut self.direct) {
             (Egress::Direct, Some(direct)) => {
-                self.bytes_sent_directly += len as u64;
+                self.reserved = (1, len as u64);
                 match self.network.framer.marking {
                     // A copy of the route would make the next loads wait for the last payload's stores.
                     marking if marking == Marking::default() => direct.reserve(route, len),
@@ -81,6 +93,18 @@ impl Outbox for Outlet<'_> {
             (Egress::Hold, _) => &mut self.holding.insert((*route, vec![0; len])).1,
             _ => self.network.framer.reserve(route, len),
         }
+    }
+
+    fn reserve_series(&mut self, route: &Route, series: Series, mtu: usize) -> Option<&mut [u8]> {
+        let (len, egress) = (Bth::LEN + mtu, self.find_egress(route.destination));
+        let is_direct = egress == Egress::Direct;
+        let direct =
+            (self.direct.as_mut()).filter(|direct| is_direct && direct.fits(route, len))?;
+        let payloads =
+            direct.reserve_series(&self.network.framer.marking.of(route), series, mtu)?;
+        let count = (payloads.len() / mtu) as u64;
+        self.reserved = (count, count * len as u64);
+        Some(payloads)
     }
 
     fn commit(&mut self) {
@@ -93,7 +117,8 @@ impl Outbox for Outlet<'_> {
         match (self.current, &mut self.direct) {
             (Some((_, Egress::Direct)), Some(direct)) => {
                 direct.commit();
-                self.sent_directly += 1;
+                self.sent_directly += self.reserved.0;
+                self.bytes_sent_directly += self.reserved.1;
             }
             (Some((_, egress @ (Egress::Loop | Egress::LinkAndLoop))), _) => {
                 if let Some(frame) = network.framer.frames.last_mut() {

@@ -1,4 +1,4 @@
-//! Turns the request at the cursor into its next packet.
+//! Turns the request at the cursor into its next packets.
 
 use super::work::Work;
 use super::{Requester, Timer, psn_of};
@@ -8,10 +8,11 @@ use crate::transport::{Action, Data, Outbox};
 use crate::wire::{Operation, Position, Psn};
 
 impl Requester {
-    /// Sends one packet, after any work before it that stays on this side.
-    pub(in crate::transport) fn send_one(
+    /// Sends one packet or up to `most` Middle packets, after any work before it that stays on this side.
+    pub(in crate::transport) fn send_next(
         &mut self,
         context: &mut Context<'_>,
+        most: u32,
         outbox: &mut dyn Outbox,
     ) -> Sent {
         while self.can_proceed(context) {
@@ -29,8 +30,8 @@ impl Requester {
                 self.cursor += 1;
                 continue;
             }
-            match self.send_packet(context, outbox) {
-                Ok(()) => return Sent::Data,
+            match self.send_packets(context, most, outbox) {
+                Ok(count) => return Sent::Data(count),
                 Err(violation) => {
                     self.queue[self.cursor].failure = Some((Status::LocalProtection, violation))
                 }
@@ -73,20 +74,39 @@ impl Requester {
         next - self.acked >= self.window(context).into()
     }
 
-    fn send_packet(
+    /// Just past the next packet that asks for an ACK whatever its position.
+    fn next_ack_request(&self, context: &Context<'_>) -> u64 {
+        let regular = (self.next + 1).next_multiple_of(self.ack_interval(context));
+        let window_end = self.acked + u64::from(self.window(context));
+        regular
+            .min(self.flight.end)
+            .min(window_end.max(self.next + 1))
+    }
+
+    /// Returns how many left.
+    fn send_packets(
         &mut self,
         context: &Context<'_>,
+        most: u32,
         outbox: &mut dyn Outbox,
-    ) -> Result<(), Violation> {
+    ) -> Result<u32, Violation> {
         let (qp, work) = (context.qp, &self.queue[self.cursor]);
         let mtu = qp.attributes.mtu.bytes();
         let offset = (self.next - work.first) as u32 * mtu;
-        let after = if work.needs_own_response() {
+        let mut after = if work.needs_own_response() {
             work.end
         } else {
             self.next + 1
         };
         let position = Position::new(offset == 0, after == work.end);
+        let mut count = 1;
+        if position == Position::Middle {
+            after = (self.next + u64::from(most)).min(work.end - 1);
+            if qp.is_reliable() {
+                after = after.min(self.next_ack_request(context));
+            }
+            count = (after - self.next) as u32;
+        }
         let payload_len = if work.stores_result() {
             0
         } else {
@@ -107,9 +127,13 @@ impl Requester {
             Some(to) if !qp.is_connected() => &qp.route_to(&to.address, to.qpn),
             _ => &qp.route,
         };
-        outbox.send(route, &headers, payload_len as usize, |payload| {
-            fill(context, work, offset, payload)
-        })?;
+        let sent = outbox.send(
+            route,
+            (headers, count),
+            payload_len as usize,
+            |skipped, payload| fill(context, work, offset + skipped, payload),
+        )?;
+        after -= u64::from(count - sent);
 
         if position.ends() {
             self.cursor += 1;
@@ -117,7 +141,7 @@ impl Requester {
         }
         self.next = after;
         self.sent = self.sent.max(after);
-        if headers.bth.ack_req {
+        if headers.bth.ack_req && sent == count {
             self.asked = after;
         }
         if !qp.is_reliable() {
@@ -125,7 +149,7 @@ impl Requester {
         } else if self.timer == Timer::Idle {
             self.restart_timer(context);
         }
-        Ok(())
+        Ok(sent)
     }
 }
 

@@ -126,14 +126,14 @@ impl Responder {
         !self.responses.is_empty()
     }
 
-    pub fn send_one(
+    pub fn send_next(
         &mut self,
         context: &mut Context<'_>,
-        data_allowed: bool,
+        most_data: u32,
         outbox: &mut dyn Outbox,
     ) -> Result<Sent, Violation> {
         self.responses
-            .send_one(context, data_allowed, outbox)
+            .send_next(context, most_data, outbox)
             .inspect_err(|violation| raise(context, *violation))
     }
 

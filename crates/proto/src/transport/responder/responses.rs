@@ -250,12 +250,12 @@ impl Responses {
         Some(body.reply(psn, mtu))
     }
 
-    /// Sends the next packet. If a READ's key has gone meanwhile, a NAK takes the place of
-    /// everything that is left, unless this is only a repeat.
-    pub fn send_one(
+    /// Sends the next packet, or up to `most_data` Middle packets. If a READ's key has gone
+    /// meanwhile, a NAK takes the place of everything that is left, unless this is only a repeat.
+    pub fn send_next(
         &mut self,
         context: &Context<'_>,
-        data_allowed: bool,
+        most_data: u32,
         outbox: &mut dyn Outbox,
     ) -> Result<Sent, Violation> {
         while self
@@ -294,41 +294,40 @@ impl Responses {
             self.due.pop_front();
             return Ok(Sent::Control);
         };
-        if !data_allowed {
+        if most_data == 0 {
             return Ok(Sent::Nothing);
         }
-        let part = Reth {
-            len: rest.len.min(context.qp.attributes.mtu.bytes()),
-            ..*rest
+        let len = rest.len.min(context.qp.attributes.mtu.bytes());
+        let position = Position::new(*starts, len == rest.len);
+        let count = match position {
+            Position::Middle => most_data.min((rest.len - 1) / len),
+            _ => 1,
         };
-        let position = Position::new(*starts, part.len == rest.len);
-        let sent = outbox.send(
-            route,
-            &headers(response_opcode(position)),
-            part.len as usize,
-            |payload| read(context, *accessor, part, payload),
-        );
-        if let Err(violation) = sent {
-            self.due.clear();
-            self.acknowledge(
-                psn,
-                Aeth {
-                    syndrome: Syndrome::Nak(Nak::RemoteAccess),
-                    ..aeth
-                },
-            );
-            return Err(violation);
-        }
-        (rest.va, rest.len, *starts) = (
-            rest.va.wrapping_add(part.len.into()),
-            rest.len - part.len,
-            false,
-        );
-        response.psn += 1;
+        let series = (headers(response_opcode(position)), count);
+        let sent = outbox.send(route, series, len as usize, |offset, payload| {
+            let part = Reth {
+                va: rest.va.wrapping_add(offset.into()),
+                len: payload.len() as u32,
+                ..*rest
+            };
+            read(context, *accessor, part, payload)
+        });
+        let count = match sent {
+            Ok(count) => count,
+            Err(violation) => {
+                let syndrome = Syndrome::Nak(Nak::RemoteAccess);
+                self.due.clear();
+                self.acknowledge(psn, Aeth { syndrome, ..aeth });
+                return Err(violation);
+            }
+        };
+        rest.va = rest.va.wrapping_add((count * len).into());
+        (rest.len, *starts) = (rest.len - count * len, false);
+        response.psn += count;
         if position.ends() {
             self.due.pop_front();
         }
-        Ok(Sent::Data)
+        Ok(Sent::Data(count))
     }
 }
 

@@ -59,6 +59,7 @@ pub fn datagram_to(peer: IpAddr, qpn: Qpn, qkey: u32, len: u32) -> SendRequest {
 pub struct Tray {
     room: usize,
     packets: Vec<(Route, Vec<u8>)>,
+    series: Option<(Route, Series, Vec<u8>)>,
 }
 
 impl Tray {
@@ -66,6 +67,7 @@ impl Tray {
         let mut tray = Tray {
             room,
             packets: Vec::new(),
+            series: None,
         };
         engine.poll_transmit(now, &mut tray);
         tray.packets
@@ -81,10 +83,29 @@ impl Outbox for Tray {
         &mut self.packets.push_mut((*route, vec![0xaa; len])).1
     }
 
-    fn commit(&mut self) {}
+    /// By the first PSN, so that every test has both ways and series that are cut short.
+    fn reserve_series(&mut self, route: &Route, series: Series, mtu: usize) -> Option<&mut [u8]> {
+        let most = (series.bth.psn.value() % 7).min((self.room - self.packets.len()) as u32);
+        let series = (most > 0).then(|| series.up_to(most))?;
+        let payloads = vec![0xaa; series.count as usize * mtu];
+        Some(&mut self.series.insert((*route, series, payloads)).2)
+    }
+
+    fn commit(&mut self) {
+        if let Some((route, series, payloads)) = self.series.take() {
+            for (index, payload) in
+                (0..).zip(payloads.chunks(payloads.len() / series.count as usize))
+            {
+                self.packets
+                    .push((route, [&series.bth_at(index).to_bytes(), payload].concat()));
+            }
+        }
+    }
 
     fn cancel(&mut self) {
-        self.packets.pop();
+        if self.series.take().is_none() {
+            self.packets.pop();
+        }
     }
 }
 

@@ -12,6 +12,7 @@ mod queues;
 mod recovery;
 mod refusals;
 mod requests;
+mod series;
 mod simulation;
 mod states;
 mod unreliable;
