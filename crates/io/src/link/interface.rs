@@ -37,15 +37,6 @@ pub enum LinkState {
     SwitchedOff,
 }
 
-/// What is behind an interface.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
-    Veth,
-    Virtio,
-    /// It may be a wire.
-    Other,
-}
-
 /// Each with the index of its interface, and the length of its prefix.
 fn addresses() -> impl Iterator<Item = (u32, (IpAddr, u8))> {
     let entries = Netlink::dump(Message::GetAddress(AddressMessage::default()));
@@ -138,9 +129,8 @@ impl Interface {
 
     /// Why frames that we tag with a priority cannot leave here with it, if they cannot.
     pub fn priority_obstacle(&self) -> Option<String> {
-        let (link, name) = (self.describe().ok()?, &self.name);
-        let info = attribute!(link, LinkAttribute::LinkInfo(info) => info)?;
-        info.contains(&LinkInfo::Kind(InfoKind::Vlan)).then(|| {
+        let name = &self.name;
+        self.is_of_kind(InfoKind::Vlan).then(|| {
             format!(
                 "{name} is a VLAN device, whose tag the kernel writes; set the priority with \
                  `ip link set {name} type vlan egress-qos-map 0:PRIORITY`"
@@ -148,16 +138,15 @@ impl Interface {
         })
     }
 
-    pub(super) fn kind(&self) -> Kind {
-        let shown_by = |attribute: &LinkAttribute| match attribute {
-            LinkAttribute::LinkInfo(info) if info.contains(&LinkInfo::Kind(InfoKind::Veth)) => {
-                Some(Kind::Veth)
-            }
-            LinkAttribute::ParentDevBusName(bus) if bus == "virtio" => Some(Kind::Virtio),
-            _ => None,
-        };
-        let link = self.describe().ok();
-        (link.and_then(|link| link.attributes.iter().find_map(shown_by))).unwrap_or(Kind::Other)
+    pub(super) fn is_veth(&self) -> bool {
+        self.is_of_kind(InfoKind::Veth)
+    }
+
+    fn is_of_kind(&self, kind: InfoKind) -> bool {
+        self.describe().is_ok_and(|link| {
+            attribute!(link, LinkAttribute::LinkInfo(info) => info)
+                .is_some_and(|info| info.contains(&LinkInfo::Kind(kind)))
+        })
     }
 
     fn describe(&self) -> io::Result<LinkMessage> {

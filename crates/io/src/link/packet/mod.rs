@@ -13,7 +13,6 @@ mod tests;
 #[cfg(test)]
 mod tests_of_agreement;
 
-use super::interface::Kind;
 use super::watch::Watch;
 use super::{Batch, Filter, Interface, Link, LinkEvent, Membership, Problem, Received};
 use super::{ETHERNET_HEADER_LEN, MAX_FRAMING_LEN, does_not_fit, link_down, sys};
@@ -72,6 +71,7 @@ pub struct PacketOptions {
     pub shard: Shard,
 }
 
+/// A link that sends only what it is given, and so no questions about offload.
 impl Default for PacketOptions {
     fn default() -> Self {
         Self {
@@ -109,8 +109,9 @@ pub struct PacketLink {
     groups: Vec<(IpAddr, Membership)>,
     options: PacketOptions,
     agreements: Agreements,
-    /// Known only if it matters: on a wire no peer is asked, since hardware would see the question.
-    kind: Kind,
+    /// Only there is a peer asked. Hardware would see the question, and elsewhere the kernel mostly
+    /// splits joined frames again, which gains nothing.
+    is_veth: bool,
     /// Since when the kernel has dropped every frame of this length or more.
     dropping: Option<(usize, Instant)>,
 }
@@ -127,24 +128,23 @@ impl PacketLink {
         let frame_len = watch.interface().mtu.min(LARGEST_SLOT_MTU) + MAX_FRAMING_LEN;
         let main = Receiver::new(socket, 0..=u32::MAX, (options.ring_bytes, frame_len))
             .map_err(Problem::system("make the receive ring for", name))?;
-        let takes_long = options.takes_long_frames
-            && options.offload != Offload::Off
-            && watch.interface().kind() == Kind::Veth;
-        let builder = takes_long.then(long::Builder::new).transpose();
         let mut link = Self {
             main,
             long: None,
-            builder: builder.map_err(Problem::system("set up", name))?,
+            builder: None,
             watch,
             port: PortHolder::default(),
             groups: Vec::new(),
             options,
             agreements: Agreements::new(),
-            kind: Kind::Other,
+            is_veth: false,
             dropping: None,
         };
         (link.set_filter(link.options.filter)).map_err(Problem::system("set up", name))?;
         link.attach().map_err(Problem::system("listen on", name))?;
+        if link.is_veth && link.options.takes_long_frames {
+            link.builder = Some(long::Builder::new().map_err(Problem::system("set up", name))?);
+        }
         Ok(link)
     }
 
@@ -177,7 +177,7 @@ impl PacketLink {
         if self.options.offload != Offload::Off {
             let group = &agreement::GROUP.0;
             sys::add_membership(&self.main.socket, *index, libc::PACKET_MR_MULTICAST, group)?;
-            self.kind = self.watch.interface().kind();
+            self.is_veth = self.watch.interface().is_veth();
         }
         if let Some(mac) = self.options.own_mac {
             sys::add_membership(&self.main.socket, *index, libc::PACKET_MR_UNICAST, &mac.0)?;
@@ -200,22 +200,17 @@ impl PacketLink {
     }
 
     fn send_burst(&mut self, batch: &Batch, first: usize) -> io::Result<usize> {
-        let (offload, mtu) = (self.options.offload, self.mtu());
-        let (joins, shortest) = match (offload, self.kind) {
-            (Offload::On, _) | (Offload::Agreed, Kind::Veth) => (true, 0),
-            // The kernel may have to split them again, which short frames do not make up for.
-            (Offload::Agreed, Kind::Virtio) => (true, 1024),
-            _ => (false, 0),
-        };
+        let (is_forced, mtu) = (self.options.offload == Offload::On, self.mtu());
+        let joins = is_forced || (self.options.offload == Offload::Agreed && self.is_veth);
         // The kernel holds no segment against the MTU.
         let may_begin = |frame: &[u8]| {
-            (shortest..=mtu + ETHERNET_HEADER_LEN).contains(&frame.len())
-                && (offload == Offload::On || agreement::may_be_for_softroce(frame))
+            frame.len() <= mtu + ETHERNET_HEADER_LEN
+                && (is_forced || agreement::may_be_for_softroce(frame))
         };
         let mut has_joined = false;
         let mut send = |joins: bool| {
             let may_join = |frame: &[u8], run: &Coalesced| {
-                let may = offload == Offload::On || self.agreements.allows(frame, run.ip(), mtu);
+                let may = is_forced || self.agreements.allows(frame, run.ip(), mtu);
                 has_joined |= may;
                 may
             };
@@ -233,7 +228,8 @@ impl PacketLink {
             (Err(error), _) if error.kind() == io::ErrorKind::NetworkDown => send(false).0,
             (Err(error), true) if error.kind() == io::ErrorKind::InvalidInput => {
                 let sent = send(false).0?;
-                if std::mem::replace(&mut self.options.offload, Offload::Off) == Offload::On {
+                self.options.offload = Offload::Off;
+                if is_forced {
                     tracing::warn!(
                         "the kernel refuses segmentation offload, which takes Linux 6.2: going without"
                     );
