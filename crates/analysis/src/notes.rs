@@ -5,6 +5,7 @@
 //! release may add to this format, and must read all of it.
 
 use std::net::IpAddr;
+use std::sync::LazyLock;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -140,7 +141,12 @@ impl Note {
 pub fn verdict_in(comment: &str) -> Option<(Outcome, Option<Rule>)> {
     let mut words = comment.lines().next()?.split([' ', ';']);
     let first = words.next()?;
-    let outcome = (Outcome::ALL.into_iter()).find(|outcome| outcome.to_string() == first)?;
+    static NAMES: LazyLock<Vec<(Outcome, String)>> = LazyLock::new(|| {
+        Outcome::ALL
+            .map(|outcome| (outcome, outcome.to_string()))
+            .into()
+    });
+    let &(outcome, _) = NAMES.iter().find(|(_, name)| name == first)?;
     let id = (words.next()).and_then(|word| word.strip_prefix('[')?.strip_suffix(']'));
     Some((outcome, id.and_then(Rule::from_id)))
 }

@@ -56,7 +56,7 @@ enum Format {
 
 /// Turns an input of any known format into records.
 pub struct Decoder<'r> {
-    source: Source<'r>,
+    pub source: Source<'r>,
     format: Format,
     /// The pcapng block that `advance` has found.
     block: Option<pcapng::Found>,

@@ -40,7 +40,7 @@ pub use error::{Error, Place};
 pub use file::{Rereadable, open_file};
 pub use options::{Format, LaneOrder, Options};
 pub use packets::are_lanes_reversed;
-pub(crate) use plain::{About, Plain};
+pub(crate) use plain::{About, Plain, Shape};
 pub use reader::Reader;
 pub use record::{Direction, Record, UnknownByte};
 pub use rotation::{FileSpan, Rotation};

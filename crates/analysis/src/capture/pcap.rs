@@ -5,7 +5,7 @@
 use std::time::Duration;
 
 use super::link_layer::LinkLayer;
-use super::plain::{About, Plain, is_plain};
+use super::plain::{About, Plain, Shape};
 use super::remarks::Remarks;
 use super::source::{Endian, Source};
 use super::{Error, MAX_PACKET_LEN, Place, Record};
@@ -157,12 +157,12 @@ impl Pcap {
     #[inline(always)]
     fn fields(&self, header: &[u8]) -> (Duration, u32, u32) {
         let field = |at| self.endian.u32(header, at);
-        let fraction = Duration::from_nanos(u64::from(field(4)) * self.nanoseconds_per_tick);
-        (
-            Duration::from_secs(field(0).into()) + fraction,
-            field(8),
-            field(12),
-        )
+        let time = match u64::from(field(4)) * self.nanoseconds_per_tick {
+            // The usual fraction needs no division.
+            fraction @ ..1_000_000_000 => Duration::new(field(0).into(), fraction as u32),
+            fraction => Duration::from_secs(field(0).into()) + Duration::from_nanos(fraction),
+        };
+        (time, field(8), field(12))
     }
 
     /// Takes the next record, if it is plain and lies in the source's window.
@@ -176,10 +176,11 @@ impl Pcap {
         let (header, rest) = source.window().split_at_checked(self.record_header_len)?;
         let (time, len, original) = self.fields(header.first_chunk::<16>()?);
         let frame = rest.get(..len as usize)?;
-        (self.link == LinkLayer::Ethernet && original <= len && is_plain(frame, roce_port))
-            .then_some(())?;
+        (self.link == LinkLayer::Ethernet && original <= len).then_some(())?;
+        let shape = Shape::of(frame, roce_port)?;
         self.frames += 1;
         Some(Plain {
+            shape,
             about: About {
                 number,
                 time,

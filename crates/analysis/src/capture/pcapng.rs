@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::link_layer::LinkLayer;
 use super::pcap::{check_packet_len, note_if_cut};
-use super::plain::{About, Plain, is_plain};
+use super::plain::{About, Plain, Shape};
 use super::remarks::Remarks;
 use super::source::{Endian, Source};
 use super::{Direction, Error, Place, Record};
@@ -47,11 +47,18 @@ struct Interface {
 
 impl Interface {
     fn time(&self, ticks: u64) -> Duration {
-        let seconds = (ticks / self.ticks_per_second).saturating_add_signed(self.offset_seconds);
-        let fraction = u128::from(ticks % self.ticks_per_second) * 1_000_000_000;
+        let (seconds, nanoseconds) = match self.ticks_per_second {
+            // To divide by a constant is much quicker.
+            1_000_000 => (ticks / 1_000_000, ticks % 1_000_000 * 1000),
+            1_000_000_000 => (ticks / 1_000_000_000, ticks % 1_000_000_000),
+            rate => {
+                let fraction = u128::from(ticks % rate) * 1_000_000_000;
+                (ticks / rate, (fraction / u128::from(rate)) as u64)
+            }
+        };
         Duration::new(
-            seconds,
-            (fraction / u128::from(self.ticks_per_second)) as u32,
+            seconds.saturating_add_signed(self.offset_seconds),
+            nanoseconds as u32,
         )
     }
 
@@ -190,7 +197,8 @@ impl Pcapng {
             && [field(4), self.endian.u32(rest, padded)] == [block_len as u32; 2]
             && field(24) <= len
             && interface.link == Some(LinkLayer::Ethernet);
-        (is_usual && is_plain(frame, roce_port)).then_some(())?;
+        is_usual.then_some(())?;
+        let shape = Shape::of(frame, roce_port)?;
         let time = interface.time(ticks(self.endian, fixed));
         let about = About {
             number,
@@ -200,7 +208,11 @@ impl Pcapng {
         };
         (self.frames, self.delivered_any) = (self.frames + 1, true);
         let bytes = &source.take(block_len)[FIXED_LEN..][..len as usize];
-        Some(Plain { about, bytes })
+        Some(Plain {
+            about,
+            bytes,
+            shape,
+        })
     }
 
     /// Why no packet could be read, if the file has some.

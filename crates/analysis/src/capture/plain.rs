@@ -3,19 +3,27 @@
 use std::time::Duration;
 
 use super::Record;
-use super::link_layer::{ETHER_TYPE_IPV4, ETHERNET_HEADER_LEN as IP};
+use super::link_layer::{ETHER_TYPE_IPV4, ETHER_TYPE_IPV6, ETHERNET_HEADER_LEN};
 use crate::wire::icrc::{self, Layout};
-use crate::wire::{Bth, Ip, Start, Udp};
+use crate::wire::{Bth, Ip, Start, Udp, Vlan};
 
-const UDP: usize = IP + Ip::plain_header_len(true);
-const BTH: usize = UDP + Udp::LEN;
 const FCS_LEN: usize = 4;
+const ETHER_TYPE_VLAN: u16 = 0x8100;
 
-/// A whole Ethernet frame with RoCE in plain IPv4 and lengths that agree, and with no comment.
+/// A whole Ethernet frame with RoCE in plain IP and lengths that agree, and with no comment.
 #[derive(Clone, Copy, Debug)]
 pub struct Plain<'a> {
     pub about: About,
     pub bytes: &'a [u8],
+    pub shape: Shape,
+}
+
+/// Where the IP packet lies in a plain frame.
+#[derive(Clone, Copy, Debug)]
+pub struct Shape {
+    start: u8,
+    end: u32,
+    v4: bool,
 }
 
 /// All that its file says about a [`Plain`] frame.
@@ -42,49 +50,74 @@ impl About {
 }
 
 #[inline(always)]
-fn word(frame: &[u8], at: usize) -> usize {
-    u16::from_be_bytes([frame[at], frame[at + 1]]).into()
+fn word(bytes: &[u8], at: usize) -> u16 {
+    u16::from_be_bytes([bytes[at], bytes[at + 1]])
 }
 
-/// Whether a frame is plain. It then has no tunnel, and no room for another packet at its end.
-#[inline(always)]
-pub fn is_plain(frame: &[u8], roce_port: u16) -> bool {
-    let Some(head) = frame.first_chunk::<BTH>() else {
-        return false;
-    };
-    let end = IP + word(head, IP + 2);
-    word(head, IP - 2) == usize::from(ETHER_TYPE_IPV4)
-        && matches!(head[IP..], [0x45, _, _, _, _, _, 0 | 0x40, 0, _, 17, ..])
-        && word(head, UDP + 2) == usize::from(roce_port)
-        && UDP + word(head, UDP + 4) == end
-        && end >= BTH + Bth::LEN + icrc::LEN
-        && (end..=end + 2 * FCS_LEN).contains(&frame.len())
-}
-
-impl<'a> Plain<'a> {
-    /// From the IP header to the pad, and the ICRC on the wire.
+impl Shape {
+    /// `None` unless the frame is plain. It then has no tunnel, and no room for another packet at
+    /// its end.
     #[inline(always)]
-    fn parts(&self) -> (&'a [u8], u32) {
-        let datagram = &self.bytes[IP..][..word(self.bytes, IP + 2)];
-        let (covered, icrc) = datagram.split_last_chunk().expect("it is plain");
-        (covered, u32::from_le_bytes(*icrc))
+    pub fn of(frame: &[u8], roce_port: u16) -> Option<Shape> {
+        const UNTAGGED: usize = ETHERNET_HEADER_LEN;
+        let link = frame.first_chunk::<{ UNTAGGED + Vlan::LEN }>()?;
+        let (ether_type, start) = match word(link, UNTAGGED - 2) {
+            ETHER_TYPE_VLAN => (word(link, link.len() - 2), link.len()),
+            ether_type => (ether_type, UNTAGGED),
+        };
+        let (v4, udp, len) = match ether_type {
+            ETHER_TYPE_IPV4 => {
+                let head = frame[start..].first_chunk::<{ bth_offset(true) }>()?;
+                matches!(head, [0x45, _, _, _, _, _, 0 | 0x40, 0, _, 17, ..]).then_some(())?;
+                let len = usize::from(word(head, 2)).saturating_sub(Ip::plain_header_len(true));
+                (true, head.last_chunk::<{ Udp::LEN }>()?, len)
+            }
+            ETHER_TYPE_IPV6 => {
+                let head = frame[start..].first_chunk::<{ bth_offset(false) }>()?;
+                matches!(head, [0x60..=0x6f, _, _, _, _, _, 17, ..]).then_some(())?;
+                (false, head.last_chunk()?, word(head, 4).into())
+            }
+            _ => return None,
+        };
+        let end = start + Ip::plain_header_len(v4) + len;
+        let is_plain = word(udp, 2) == roce_port
+            && usize::from(word(udp, 4)) == len
+            && len >= Udp::LEN + Bth::LEN + icrc::LEN
+            && (end..=end + 2 * FCS_LEN).contains(&frame.len());
+        is_plain.then_some(Shape {
+            start: start as u8,
+            end: end as u32,
+            v4,
+        })
+    }
+
+    /// From the IP header to the pad, and the ICRC.
+    #[inline(always)]
+    fn datagram(self, frame: &[u8]) -> (&[u8], &[u8; icrc::LEN]) {
+        let datagram = &frame[self.start.into()..self.end as usize];
+        datagram.split_last_chunk().expect("it is plain")
     }
 
     /// From the BTH to the pad.
     #[inline(always)]
-    pub fn transport(&self) -> &'a [u8] {
-        &self.parts().0[BTH - IP..]
+    pub fn transport(self, frame: &[u8]) -> &[u8] {
+        &self.datagram(frame).0[bth_offset(self.v4)..]
     }
 
     /// The ICRC on the wire, and the correct one.
     #[inline(always)]
-    pub fn icrcs(&self) -> (u32, u32) {
+    pub fn icrcs(self, frame: &[u8]) -> (u32, u32) {
         let layout = Layout {
-            ipv4: true,
+            ipv4: self.v4,
             udp: true,
-            bth_offset: BTH - IP,
+            bth_offset: bth_offset(self.v4),
         };
-        let (covered, on_wire) = self.parts();
-        (on_wire, icrc::compute(covered, layout))
+        let (covered, icrc) = self.datagram(frame);
+        (u32::from_le_bytes(*icrc), icrc::compute(covered, layout))
     }
+}
+
+/// From the IP header.
+const fn bth_offset(v4: bool) -> usize {
+    Ip::plain_header_len(v4) + Udp::LEN
 }

@@ -28,6 +28,8 @@ pub struct Reader<'r> {
     roce_port: u16,
     /// The tunnels, and the reasons for not reading one, that were remarked on.
     mentioned: Vec<&'static str>,
+    /// A caller's buffer that no decoder has.
+    lent: Vec<u8>,
 }
 
 impl<'r> Reader<'r> {
@@ -90,12 +92,29 @@ impl<'r> Reader<'r> {
             remarks: Remarks::default(),
             roce_port: ROCE_PORT,
             mentioned: Vec::new(),
+            lent: Vec::new(),
         }
     }
 
     /// Datagrams to this port are RoCE, and never a tunnel.
     pub fn set_roce_port(&mut self, port: u16) {
         self.roce_port = port;
+    }
+
+    /// Reads into this buffer for as long as it has room and the file lasts. The bytes of a record
+    /// that lie in it are still there after [`Self::reclaim`].
+    pub(crate) fn lend(&mut self, buffer: Vec<u8>) {
+        match &mut self.decoder {
+            Some(decoder) => decoder.source.lend(buffer),
+            None => self.lent = buffer,
+        }
+    }
+
+    pub(crate) fn reclaim(&mut self) -> Vec<u8> {
+        match &mut self.decoder {
+            Some(decoder) if self.lent.is_empty() => decoder.source.reclaim(),
+            _ => std::mem::take(&mut self.lent),
+        }
     }
 
     /// The next packet, if it is plain and at hand. If not, [`Self::next_record`] gives it.
@@ -117,7 +136,8 @@ impl<'r> Reader<'r> {
     /// The next packet, or `None` at the end and after an error.
     pub fn next_record(&mut self) -> Result<Option<Record<'_>>, Error> {
         if let Err(error) = self.advance() {
-            (self.decoder, self.queue) = (None, None);
+            self.close_file();
+            self.queue = None;
             return Err(match self.files.last() {
                 Some(file) => error.in_file(&file.name),
                 None => error,
@@ -186,12 +206,18 @@ impl<'r> Reader<'r> {
                 if has_record {
                     return Ok(());
                 }
-                self.decoder = None;
+                self.close_file();
             }
             if !self.open_next_file()? {
                 return Ok(());
             }
         }
+    }
+
+    #[cold]
+    fn close_file(&mut self) {
+        self.lent = self.reclaim();
+        self.decoder = None;
     }
 
     #[cold]

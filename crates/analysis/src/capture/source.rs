@@ -10,6 +10,10 @@ const CHUNK: usize = 128 << 10;
 pub struct Source<'r> {
     input: Box<dyn Read + Send + 'r>,
     buffer: Vec<u8>,
+    /// The buffer is a caller's, and no byte in it may be moved.
+    is_lent: bool,
+    /// The one of the two buffers that is not in use.
+    parked: Vec<u8>,
     begin: usize,
     end: usize,
     position: u64,
@@ -26,6 +30,8 @@ impl<'r> Source<'r> {
         Self {
             input: Box::new(input),
             buffer: vec![0; CHUNK],
+            is_lent: false,
+            parked: Vec::new(),
             begin: 0,
             end: 0,
             position: 0,
@@ -41,6 +47,7 @@ impl<'r> Source<'r> {
         &mut self,
         decoder: impl FnOnce(Box<dyn Read + Send + 'r>) -> R,
     ) {
+        self.leave_lent();
         let seen = Cursor::new(self.buffer[self.begin..self.end].to_vec());
         let rest = std::mem::replace(&mut self.input, Box::new(io::empty()));
         self.input = Box::new(decoder(match self.exhausted {
@@ -79,18 +86,51 @@ impl<'r> Source<'r> {
         &mut self.buffer[begin..self.begin]
     }
 
+    /// Reads into this buffer for as long as it has room. What is taken from there stays in place.
+    pub fn lend(&mut self, buffer: Vec<u8>) {
+        self.parked = buffer;
+        if self.window().len() <= self.parked.len() {
+            self.swap_buffers();
+        }
+    }
+
+    /// Gives back the buffer that was lent.
+    pub fn reclaim(&mut self) -> Vec<u8> {
+        self.leave_lent();
+        std::mem::take(&mut self.parked)
+    }
+
+    fn leave_lent(&mut self) {
+        if self.is_lent {
+            let len = self.parked.len().max(self.window().len());
+            self.parked.resize(len, 0);
+            self.swap_buffers();
+        }
+    }
+
+    fn swap_buffers(&mut self) {
+        let window = &self.buffer[self.begin..self.end];
+        self.parked[..window.len()].copy_from_slice(window);
+        (self.begin, self.end, self.is_lent) = (0, window.len(), !self.is_lent);
+        std::mem::swap(&mut self.buffer, &mut self.parked);
+    }
+
     #[cold]
     fn refill(&mut self, len: usize) -> Result<(), Error> {
         if self.exhausted {
             return Ok(());
         }
-        self.buffer.copy_within(self.begin..self.end, 0);
-        (self.begin, self.end) = (0, self.end - self.begin);
-        if self.buffer.len() < len {
-            self.buffer.resize(len, 0);
+        if self.buffer.len() - self.begin < len {
+            self.leave_lent();
         }
-        while self.end < len && !self.exhausted {
-            match self.input.read(&mut self.buffer[self.end..]) {
+        if !self.is_lent {
+            self.buffer.copy_within(self.begin..self.end, 0);
+            (self.begin, self.end) = (0, self.end - self.begin);
+            self.buffer.resize(self.buffer.len().max(len), 0);
+        }
+        let limit = self.buffer.len().min(self.begin + len.max(CHUNK));
+        while self.end - self.begin < len && !self.exhausted {
+            match self.input.read(&mut self.buffer[self.end..limit]) {
                 Ok(0) => self.exhausted = true,
                 Ok(count) => self.end += count,
                 Err(error) => self.recover(&error)?,
@@ -100,7 +140,7 @@ impl<'r> Source<'r> {
     }
 
     fn recover(&mut self, error: &io::Error) -> Result<(), Error> {
-        let place = Place::Byte(self.position + self.end as u64);
+        let place = Place::Byte(self.position + self.window().len() as u64);
         let cause = match (error.kind(), self.compression) {
             (ErrorKind::Interrupted, _) => return Ok(()),
             (ErrorKind::UnexpectedEof, Some(_)) => {
@@ -134,27 +174,33 @@ pub enum Endian {
 }
 
 impl Endian {
-    #[inline]
-    fn field<const N: usize>(self, bytes: &[u8], at: usize) -> [u8; N] {
+    #[inline(always)]
+    fn field<const N: usize>(bytes: &[u8], at: usize) -> [u8; N] {
         let field = bytes.get(at..).and_then(<[u8]>::first_chunk);
-        let mut field = field.copied().unwrap_or([0; N]);
-        if self == Self::Big {
-            field.reverse();
-        }
-        field
+        field.copied().unwrap_or([0; N])
     }
 
     #[inline]
     pub fn u16(self, bytes: &[u8], at: usize) -> u16 {
-        u16::from_le_bytes(self.field(bytes, at))
+        match self {
+            Self::Little => u16::from_le_bytes(Self::field(bytes, at)),
+            Self::Big => u16::from_be_bytes(Self::field(bytes, at)),
+        }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn u32(self, bytes: &[u8], at: usize) -> u32 {
-        u32::from_le_bytes(self.field(bytes, at))
+        let value = u32::from_le_bytes(Self::field(bytes, at));
+        match self {
+            Self::Little => value,
+            Self::Big => value.swap_bytes(),
+        }
     }
 
     pub fn u64(self, bytes: &[u8], at: usize) -> u64 {
-        u64::from_le_bytes(self.field(bytes, at))
+        match self {
+            Self::Little => u64::from_le_bytes(Self::field(bytes, at)),
+            Self::Big => u64::from_be_bytes(Self::field(bytes, at)),
+        }
     }
 }

@@ -60,7 +60,7 @@ pub fn unwrap(
     roce_port: u16,
     found: impl FnMut(&'static str),
 ) -> Result<bool, Unreadable> {
-    match record.start == Start::Ethernet && plain::is_plain(record.bytes, roce_port) {
+    match record.start == Start::Ethernet && plain::Shape::of(record.bytes, roce_port).is_some() {
         true => Ok(false),
         false => unwrap_any(record, roce_port, found),
     }

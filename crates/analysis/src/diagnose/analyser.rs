@@ -5,10 +5,10 @@ use std::time::Duration;
 use super::coverage::{Coverage, Lack};
 use super::findings::Findings;
 use super::judge::Judge;
-use super::watch::Watch;
+use super::watch::{Taken, Watch};
 use super::{
-    Annotation, Connection, ConnectionId, Dissected, EndId, Observation, Options, Path, Place,
-    Report, Subject, integrity, summary,
+    Ahead, Annotation, Connection, ConnectionId, Dissected, EndId, Observation, Options, Path,
+    Place, Report, Subject, Vetted, integrity, summary,
 };
 use crate::connect::spec::SenderSpec;
 
@@ -35,22 +35,59 @@ impl Analyser {
     }
 
     pub fn observe(&mut self, observation: &Observation<'_>) -> Annotation<'_> {
-        let frame = Dissected::new(observation.bytes, observation.start, self.watch.udp_port);
-        self.observe_dissected(observation, &frame)
+        match Vetted::of(observation, self.watch.udp_port) {
+            Some(vetted) => self.observe_parsed(Ahead::Vetted(&vetted), || *observation),
+            None => self.observe_in_full(observation, None),
+        }
     }
 
-    /// As [`Self::observe`], for a caller that has parsed the observation's bytes ahead.
+    /// As [`Self::observe`], for a caller that has parsed the frame ahead. Most frames then need no
+    /// observation.
     #[inline(always)]
-    pub fn observe_dissected(
+    pub(crate) fn observe_parsed<'a>(
+        &mut self,
+        frame: Ahead<'_>,
+        observation: impl FnOnce() -> Observation<'a>,
+    ) -> Annotation<'_> {
+        let dissected = match frame {
+            Ahead::Dissected(dissected) => Some(dissected),
+            Ahead::Vetted(vetted) => {
+                self.findings.touched.clear();
+                self.last = vetted.place;
+                if let Some(sender) = (self.watch).take_routine(vetted, &mut self.findings) {
+                    return self.annotate(Taken {
+                        sender: Some(sender),
+                        ..Coverage::Judged.into()
+                    });
+                }
+                None
+            }
+        };
+        self.observe_in_full(&observation(), dissected)
+    }
+
+    #[inline(never)]
+    fn observe_in_full(
         &mut self,
         observation: &Observation<'_>,
-        frame: &Dissected<'_>,
+        frame: Option<&Dissected<'_>>,
     ) -> Annotation<'_> {
+        let parsed;
+        let frame = match frame {
+            Some(frame) => frame,
+            None => {
+                parsed = Dissected::new(observation.bytes, observation.start, self.watch.udp_port);
+                &parsed
+            }
+        };
         self.findings.touched.clear();
         self.last = observation.place;
-        let taken = self
-            .watch
-            .take_frame(observation, frame, &mut self.findings);
+        let taken = (self.watch).take_frame(observation, frame, &mut self.findings);
+        self.annotate(taken)
+    }
+
+    #[inline(always)]
+    fn annotate(&mut self, taken: Taken) -> Annotation<'_> {
         (taken.coverage).count(&mut self.watch.packets, &mut self.findings, &self.last);
         Annotation {
             sender: taken.sender,

@@ -3,10 +3,15 @@
 use std::cell::OnceCell;
 
 use super::coalesced::{self, Segments};
-use super::stream::Seal;
-use super::{Path, Subject};
-use crate::rules::framing::{self, Arrival};
-use crate::wire::{Bth, Frame, Packet, Start};
+use super::{Path, Subject, Vetted};
+use crate::wire::{Bth, Frame, Start};
+
+/// A frame as far as it was parsed ahead.
+#[derive(Clone, Copy, Debug)]
+pub enum Ahead<'a> {
+    Vetted(&'a Vetted<'a>),
+    Dissected(&'a Dissected<'a>),
+}
 
 /// A parsed frame, and the flow that it belongs to.
 #[derive(Debug)]
@@ -14,17 +19,8 @@ pub struct Dissected<'a> {
     pub(super) frame: Frame<'a>,
     pub(super) subject: Subject,
     pub(super) bth: Option<Bth>,
-    pub(super) vetted: Option<Vetted<'a>>,
     start: Start,
     segments: OnceCell<Option<Box<Segments>>>,
-}
-
-/// The packet of a frame that has a good ICRC and passes the frame checks.
-#[derive(Debug)]
-pub struct Vetted<'a> {
-    pub packet: Packet<'a>,
-    pub seal: Option<Seal>,
-    pub vantage: u16,
 }
 
 impl<'a> Dissected<'a> {
@@ -48,7 +44,6 @@ impl<'a> Dissected<'a> {
             frame,
             subject: Subject::default(),
             bth: None,
-            vetted: None,
             start,
             segments: OnceCell::new(),
         }
@@ -61,22 +56,6 @@ impl<'a> Dissected<'a> {
         self.subject.qpn = self.bth.map(|bth| bth.dest_qpn);
         if let Some(ip) = &frame.ip {
             self.subject.path = Path::between(ip.source, ip.destination);
-        }
-    }
-
-    /// For a sniffer's frame with a good ICRC. The arguments are those of its observation.
-    #[inline(always)]
-    pub(crate) fn vet(&mut self, wire_len: usize, icrc_value: Option<u32>) {
-        let (frame, own_mac) = (&self.frame, None);
-        if let Some(roce) = frame.roce()
-            && framing::passes(frame, roce, &Arrival { own_mac, wire_len })
-            && let Ok(packet) = roce.packet()
-        {
-            self.vetted = Some(Vetted {
-                packet,
-                seal: Seal::of(roce, icrc_value),
-                vantage: vantage(frame),
-            });
         }
     }
 
@@ -99,7 +78,7 @@ impl<'a> Dissected<'a> {
 }
 
 /// A router lowers the hop limit and sends from its own MAC, and a tunnel's end does one of the two.
-#[inline]
+#[inline(always)]
 pub fn vantage(frame: &Frame<'_>) -> u16 {
     let source = frame.ethernet.as_ref().map_or(0, |ethernet| {
         ethernet.source.0.into_iter().fold(0, u8::wrapping_add)

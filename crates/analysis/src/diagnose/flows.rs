@@ -2,8 +2,10 @@
 
 use std::cmp::Reverse;
 use std::collections::VecDeque;
+use std::hash::{BuildHasher, Hash, Hasher};
+use std::net::IpAddr;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use super::conventions::Conventions;
 use super::findings::Findings;
@@ -13,6 +15,7 @@ use super::macs::Macs;
 use super::neighbours::Neighbour;
 use super::parameters::Parameters;
 use super::pauses::{Paused, Pauses};
+use super::routine::Precedent;
 use super::slicing::Slicing;
 use super::stream::{Setting, Silence, Stream};
 use super::unknowns::Unknowns;
@@ -34,6 +37,48 @@ pub const DEPTHS: (usize, usize) = (32, 2048);
 pub struct FlowId {
     slot: u32,
     serial: u32,
+}
+
+/// A flow's subject in whole words, which are quick to hash and to compare.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct FlowKey {
+    /// Of the other fields. It is taken ahead, so that a look-up need not wait for it.
+    hash: u64,
+    source: (u64, u64),
+    destination: (u64, u64),
+    /// The QPN, and the version of each address.
+    rest: u64,
+}
+
+impl FlowKey {
+    #[inline(always)]
+    pub fn of(subject: &Subject) -> FlowKey {
+        let words = |address| match address {
+            None => (0, (0, 0)),
+            Some(IpAddr::V4(address)) => (4, (0, address.to_bits().into())),
+            Some(IpAddr::V6(address)) => (
+                6,
+                ((address.to_bits() >> 64) as u64, address.to_bits() as u64),
+            ),
+        };
+        let ((from, source), (to, destination)) =
+            (words(subject.path.source), words(subject.path.destination));
+        let qpn = subject.qpn.map_or(u32::MAX, Qpn::value);
+        let rest = from << 40 | to << 32 | u64::from(qpn);
+        FlowKey {
+            hash: FxBuildHasher.hash_one((source, destination, rest)),
+            source,
+            destination,
+            rest,
+        }
+    }
+}
+
+impl Hash for FlowKey {
+    #[inline(always)]
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write_u64(self.hash);
+    }
 }
 
 /// A flow that is meant for a connection and has the wrong QPN.
@@ -86,6 +131,8 @@ pub struct Flow {
     pub unknowns: Unknowns,
     /// The findings that its packets count toward.
     pub findings: Vec<FindingKey>,
+    /// For its requests, and for its responses.
+    pub precedents: [Option<Precedent>; 2],
 }
 
 /// What holds for all flows at a moment.
@@ -131,7 +178,14 @@ impl Flow {
             last: first,
             unknowns: Unknowns::empty(),
             findings: Vec::new(),
+            precedents: [None; 2],
         }
+    }
+
+    #[inline(always)]
+    fn without_precedents(&mut self) -> &mut Flow {
+        self.precedents = [None; 2];
+        self
     }
 
     pub fn name(&self) -> (FlowId, Subject) {
@@ -164,10 +218,15 @@ impl Flow {
         (&mut self.stream, setting)
     }
 
+    #[inline(always)]
+    pub fn note_last(&mut self, place: Place) {
+        (self.last, self.is_closed) = (place, false);
+    }
+
     /// Notes what the packet that has just been judged counts toward.
     #[inline]
     pub fn finish_packet(&mut self, bth: Option<Bth>, conditions: Conditions, judge: &Judge<'_>) {
-        (self.last, self.is_closed) = (judge.place, false);
+        self.note_last(judge.place);
         if (judge.leading.is_some() || self.stream.has_predictions())
             && let Some(bth) = bth.filter(|bth| !bth.opcode.operation().is_response())
         {
@@ -251,7 +310,7 @@ struct Slot {
 pub struct Flows {
     slots: Vec<Slot>,
     free: Vec<u32>,
-    by_subject: FxHashMap<Subject, FlowId>,
+    by_subject: FxHashMap<FlowKey, FlowId>,
     /// Oldest first.
     by_path: FxHashMap<Path, VecDeque<Neighbour>>,
     /// The slots whose flows may have changed since they were summed up in `by_path`.
@@ -265,14 +324,19 @@ impl Flows {
     }
 
     /// How many requests each flow may remember.
-    #[inline]
+    #[inline(always)]
     pub fn depth(&self) -> usize {
-        (REMEMBERED >> self.len().next_power_of_two().ilog2()).clamp(DEPTHS.0, DEPTHS.1)
+        (REMEMBERED >> (2 * self.len().max(1) - 1).ilog2()).clamp(DEPTHS.0, DEPTHS.1)
     }
 
     #[inline]
     pub fn find(&self, subject: &Subject) -> Option<FlowId> {
-        self.by_subject.get(subject).copied()
+        self.find_by(&FlowKey::of(subject))
+    }
+
+    #[inline(always)]
+    pub fn find_by(&self, key: &FlowKey) -> Option<FlowId> {
+        self.by_subject.get(key).copied()
     }
 
     pub fn open(&mut self, subject: Subject, place: Place) -> FlowId {
@@ -292,7 +356,7 @@ impl Flows {
         neighbours.push_back(Neighbour::of(&flow));
         let slot = &mut self.slots[slot as usize];
         (slot.flow, slot.serial) = (Some(flow), id.serial);
-        self.by_subject.insert(subject, id);
+        self.by_subject.insert(FlowKey::of(&subject), id);
         id
     }
 
@@ -301,7 +365,7 @@ impl Flows {
             .flow
             .take_if(|flow| flow.id == id)?;
         self.free.push(id.slot);
-        self.by_subject.remove(&flow.subject);
+        self.by_subject.remove(&FlowKey::of(&flow.subject));
         let neighbours = self.by_path.entry(flow.subject.path).or_default();
         if let Some(place) = place_among(neighbours, id, self.serial) {
             neighbours.remove(place);
@@ -317,14 +381,20 @@ impl Flows {
         self.get(id).is_some()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get(&self, id: FlowId) -> Option<&Flow> {
         let slot = &self.slots[id.slot as usize];
         slot.flow.as_deref().filter(|_| slot.serial == id.serial)
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn get_mut(&mut self, id: FlowId) -> Option<&mut Flow> {
+        self.get_for_routine(id).map(Flow::without_precedents)
+    }
+
+    /// For a change that keeps its precedents true.
+    #[inline(always)]
+    pub fn get_for_routine(&mut self, id: FlowId) -> Option<&mut Flow> {
         let slot = &mut self.slots[id.slot as usize];
         match slot.serial == id.serial {
             true => slot.change(id.slot, &mut self.stale),
@@ -338,7 +408,9 @@ impl Flows {
 
     pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Flow> {
         let slots = self.slots.iter_mut().zip(0..);
-        slots.filter_map(|(slot, index)| slot.change(index, &mut self.stale))
+        slots
+            .filter_map(|(slot, index)| slot.change(index, &mut self.stale))
+            .map(Flow::without_precedents)
     }
 
     pub fn has_any_along(&self, path: Path) -> bool {
@@ -362,7 +434,7 @@ impl Flows {
 }
 
 impl Slot {
-    #[inline]
+    #[inline(always)]
     fn change(&mut self, index: u32, stale: &mut Vec<u32>) -> Option<&mut Flow> {
         if !self.is_stale {
             self.is_stale = true;

@@ -106,7 +106,7 @@ fn mend_length<'a>(frame: &Frame<'a>, roce: &Roce<'a>, arrival: &Arrival) -> Roc
 /// What is left to judge of a packet that a snap length cut after its BTH.
 pub fn bare_packet<'a>(roce: &Roce<'a>) -> Option<Packet<'a>> {
     let bth = Bth::parse(roce.transport())?;
-    let overhead = bth.opcode.headers_len() + usize::from(bth.pad) + icrc::LEN;
+    let overhead = bth.overhead() + icrc::LEN;
     Some(Packet {
         headers: Headers::from(bth),
         payload: &[],

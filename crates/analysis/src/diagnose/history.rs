@@ -23,6 +23,7 @@ pub fn psn_of(at: At) -> Psn {
 }
 
 /// The count nearest to `centre` that has this PSN.
+#[inline(always)]
 pub fn unwrap(psn: Psn, centre: At) -> At {
     match psn.since(psn_of(centre)) {
         ahead if ahead < Psn::WINDOW => centre + At::from(ahead),
@@ -68,21 +69,28 @@ impl Sent {
     #[inline(always)]
     pub fn of(arrived: &Arrived<'_>, frame: u64) -> Sent {
         let packet = arrived.packet;
-        let digested = match arrived.ip {
-            Some(_) => packet.payload_len.min(Self::DIGESTED),
-            // With no IP header there is no ICRC to go by.
-            None => packet.payload_len,
-        };
         Sent {
             seal: arrived.seal,
-            ip_id: arrived.ip.map_or(0, |ip| ip.id),
+            ip_id: arrived.ip_id.unwrap_or(0),
             vantage: arrived.vantage,
             frame,
             ..Sent::new(
                 packet,
-                packet.payload.get(..digested).filter(|_| arrived.is_sound),
+                Sent::digested(packet, arrived.ip_id.is_some()).filter(|_| arrived.is_sound),
             )
         }
+    }
+
+    /// The part of its payload that a request is told by, if that was captured.
+    #[inline(always)]
+    pub fn digested<'a>(packet: &Packet<'a>, has_ip: bool) -> Option<&'a [u8]> {
+        packet.payload.get(
+            ..match has_ip {
+                true => packet.payload_len.min(Self::DIGESTED),
+                // With no IP header there is no ICRC to go by.
+                false => packet.payload_len,
+            },
+        )
     }
 
     /// `data` is the part of the payload that retransmissions are compared by.
@@ -114,6 +122,7 @@ impl Sent {
         }
     }
 
+    #[inline(always)]
     pub fn psn(&self) -> Psn {
         psn_of(self.at)
     }
@@ -122,12 +131,13 @@ impl Sent {
         Duration::from_nanos(self.nanoseconds)
     }
 
+    #[inline(always)]
     pub fn is_read(&self) -> bool {
         self.opcode.operation() == Operation::Read
     }
 
     /// The least and the most that the next request's PSN can be.
-    #[inline]
+    #[inline(always)]
     pub fn end(&self, mtu: Option<Mtu>) -> (At, At) {
         let packets = |len, otherwise| At::from(mtu.unwrap_or(otherwise).packets(len));
         let (least, most) = match self.target {
@@ -168,6 +178,7 @@ impl Sent {
     }
 
     /// From the BTH to the ICRC.
+    #[inline(always)]
     pub fn len(&self) -> usize {
         self.opcode.headers_len() + self.payload_len.next_multiple_of(4) as usize + icrc::LEN
     }
@@ -199,6 +210,7 @@ impl std::fmt::Display for Sent {
 }
 
 /// Only a First or a Middle is surely full.
+#[inline(always)]
 pub fn mtu_shown_by(packet: &Packet<'_>) -> Option<Mtu> {
     (!packet.opcode().position().ends()).then(|| Mtu::from_bytes(packet.payload_len as u64))?
 }
@@ -238,15 +250,25 @@ pub struct History {
 
 impl History {
     /// How many requests have PSNs up to `at`.
-    #[inline]
+    #[inline(always)]
     pub fn count_up_to(&self, at: At) -> usize {
         match self.sent.back() {
-            Some(newest) if newest.at <= at => self.sent.len(),
+            Some(newest) if at < newest.at => self.search(at, newest.at - at),
+            _ => self.sent.len(),
+        }
+    }
+
+    /// `behind` is how far the newest request lies beyond `at`.
+    fn search(&self, at: At, behind: At) -> usize {
+        // Most requests have one PSN each, and a search would visit many that have left the cache.
+        match self.sent.len().checked_sub(behind as usize) {
+            Some(count @ 1..) if self.sent[count - 1].at <= at && at < self.sent[count].at => count,
             _ => self.sent.partition_point(|sent| sent.at <= at),
         }
     }
 
     /// The index of the request that has, or may have, this PSN.
+    #[inline]
     pub fn owner(&self, at: At, mtu: Option<Mtu>) -> Option<usize> {
         let index = self.count_up_to(at).checked_sub(1)?;
         (at < self.sent[index].end(mtu).1).then_some(index)
@@ -257,7 +279,6 @@ impl History {
         self.sent.back().map(|newest| newest.end(mtu))
     }
 
-    #[inline]
     pub fn relate(&self, new: &Sent, mtu: Option<Mtu>) -> Relation {
         let count = self.count_up_to(new.at);
         let Some(index) = count.checked_sub(1) else {
@@ -284,10 +305,19 @@ impl History {
     }
 
     /// The request that surely ends right before `at`.
-    #[inline]
+    #[inline(always)]
     pub fn predecessor(&self, at: At, mtu: Option<Mtu>) -> Option<&Sent> {
         let before = &self.sent[self.count_up_to(at - 1).checked_sub(1)?];
         (before.end(mtu) == (at, at)).then_some(before)
+    }
+
+    /// The request after this one, if it has one of its PSNs and is no retry.
+    #[inline]
+    pub fn overlapping(&self, index: usize, mtu: Option<Mtu>) -> Option<&Sent> {
+        let (read, next) = (&self.sent[index], self.sent.get(index + 1)?);
+        let is_apart =
+            next.at >= read.end(mtu).0 || read.is_asked_again_by(next, mtu) || read.reshaped;
+        (!is_apart).then_some(next)
     }
 
     pub fn replace(&mut self, index: usize, sent: Sent) {
@@ -302,6 +332,18 @@ impl History {
             true => self.sent.push_back(sent),
             false => self.sent.insert(index, sent),
         }
+        self.forget_beyond(depth);
+    }
+
+    /// Adds a copy as the newest, and lends it. [`Self::forget_beyond`] must follow.
+    #[inline(always)]
+    pub fn push(&mut self, sent: &Sent) -> &mut Sent {
+        self.longest = self.longest.max(sent.len());
+        self.sent.push_back_mut(*sent)
+    }
+
+    #[inline(always)]
+    pub fn forget_beyond(&mut self, depth: usize) {
         while self.sent.len() >= depth {
             // The oldest has long left the cache, so it is read only if it may be the longest.
             if self.longest_forgotten != Some(self.longest) {

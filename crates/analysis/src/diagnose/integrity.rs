@@ -60,9 +60,16 @@ impl Integrity {
         }
     }
 
-    /// Whether a packet's length is surely the one that its headers give.
-    pub fn is_spotless(&self) -> bool {
-        self.bad == 0
+    /// Whether a good packet need only be counted, and has the length that its headers give.
+    #[inline(always)]
+    pub fn is_routine(&self) -> bool {
+        self.bad == 0 && !self.search.is_young()
+    }
+
+    #[inline(always)]
+    pub fn count_good(&mut self) {
+        self.good += 1;
+        self.search.count_good();
     }
 
     pub fn has_cause(&self) -> bool {

@@ -10,15 +10,31 @@ use crate::wire::{Ethernet, Ip, Mac};
 /// Those of one flow.
 #[derive(Debug, Default)]
 pub struct Macs {
-    /// The destination and the source of the newest frame.
-    newest: Option<(Mac, Mac)>,
+    has_frames: bool,
     /// The one that the peer was heard from, if the frames have gone only to others.
     heard: Option<Mac>,
     /// What is said if nothing is ever answered.
     suspect: Option<Box<(Claim, Place)>>,
 }
 
+/// Why no receiver takes this frame.
+#[inline(always)]
+pub fn fault(ethernet: &Ethernet, ip: &Ip) -> Option<Cause> {
+    let (destination, source) = (ethernet.destination, ethernet.source);
+    // A loopback interface has zeros at both ends.
+    if destination == Mac::ZERO && source != Mac::ZERO {
+        return Some(Cause::MacZero);
+    }
+    (destination.is_multicast() && !ip.destination.is_multicast()).then_some(Cause::MacGroup)
+}
+
 impl Macs {
+    /// Whether a frame to this MAC tells nothing new.
+    #[inline(always)]
+    pub fn is_routine(&self, destination: Mac) -> bool {
+        self.has_frames && self.heard != Some(destination)
+    }
+
     /// Returns the finding about a frame that no receiver takes. `heard` gives the MAC that the
     /// peer was heard from, unless this destination is known to reach it as well.
     #[inline]
@@ -29,9 +45,8 @@ impl Macs {
         heard: impl FnOnce() -> Option<Mac>,
         judge: &mut Judge<'_>,
     ) -> Option<FindingKey> {
-        let (destination, source) = (ethernet.destination, ethernet.source);
-        let before = self.newest.replace((destination, source));
-        if before.is_none() {
+        let destination = ethernet.destination;
+        if !std::mem::replace(&mut self.has_frames, true) {
             self.heard = heard().filter(|heard| *heard != destination);
             let claim = self.suspicion(ethernet, ip);
             self.suspect = claim.map(|claim| Box::new((claim, judge.place)));
@@ -39,14 +54,7 @@ impl Macs {
             // The first copy was captured before a router.
             (self.heard, self.suspect) = (None, None);
         }
-        // A loopback interface has zeros at both ends.
-        let cause = if destination == Mac::ZERO && source != Mac::ZERO {
-            Cause::MacZero
-        } else if destination.is_multicast() && !ip.destination.is_multicast() {
-            Cause::MacGroup
-        } else {
-            return None;
-        };
+        let cause = fault(ethernet, ip)?;
         self.suspect = None;
         let claim = || {
             let mut claim = Claim::new(Tally::Share, "would not reach the peer");

@@ -45,12 +45,17 @@ impl Memory {
         }
     }
 
+    #[inline]
     pub fn has_key(&self, rkey: u32) -> bool {
         self.by_key.contains_key(&rkey)
     }
 
     pub fn region_of(&self, packet: &Packet<'_>, params: &Parameters) -> Option<Region> {
-        let rkey = keyed_target(&packet.headers)?.rkey;
+        self.region_with(keyed_target(&packet.headers)?.rkey, params)
+    }
+
+    #[inline(always)]
+    fn region_with(&self, rkey: u32, params: &Parameters) -> Option<Region> {
         let is_to_peer = params.connection.origin == Origin::Declared && !params.to_declared;
         let declared = self.by_key.get(&rkey).filter(|_| !is_to_peer);
         let mut learned = params
@@ -64,6 +69,7 @@ impl Memory {
     }
 
     /// Fills in what the key stands for.
+    #[inline(always)]
     pub fn look_up(
         &mut self,
         packet: &Packet<'_>,
@@ -71,7 +77,7 @@ impl Memory {
         facts: &mut Facts,
     ) -> Option<Region> {
         let rkey = keyed_target(&packet.headers)?.rkey;
-        let region = self.region_of(packet, &flow.params);
+        let region = self.region_with(rkey, &flow.params);
         if self.is_ownerless && self.owner.is_none() && self.has_key(rkey) {
             self.owner = flow.subject.path.destination;
         }
@@ -88,6 +94,7 @@ impl Memory {
     }
 
     /// The regions that the receiver of this flow is known to offer.
+    #[inline]
     fn offered<'a>(&'a self, flow: &'a Flow) -> &'a [Region] {
         let is_owner = self.is_ownerless && compatible(self.owner, flow.subject.path.destination);
         match &flow.params.receiver().regions {
@@ -98,6 +105,7 @@ impl Memory {
 
     /// rping's buffers come and go in SENDs that a capture may lack. Besides a core's set-up, it
     /// alone gives lengths.
+    #[inline]
     fn knows_all_keys(&self, flow: &Flow) -> bool {
         let (params, offered) = (&flow.params, self.offered(flow));
         let is_of_core = matches!(params.connection.origin, Origin::Handshake(Tool::Core(_)));
@@ -115,6 +123,13 @@ pub fn checkable(region: Region) -> Key {
         len: region.len,
         access: region.access,
     }
+}
+
+/// Of a region with no known length, only an address far from the announced one is suspect.
+#[inline(always)]
+pub fn far_target(packet: &Packet<'_>, region: &Region) -> Option<Reth> {
+    keyed_target(&packet.headers)
+        .filter(|target| region.len.is_none() && !causes::is_near(target.va, region))
 }
 
 impl Flow {
@@ -164,17 +179,13 @@ impl Flow {
         self.presume_unless_stated(key, packet);
     }
 
-    /// Of a region with no known length, only an address far from the announced one is suspect.
     pub(super) fn judge_open_region(
         &mut self,
         packet: &Packet<'_>,
         region: Region,
         judge: &mut Judge<'_>,
     ) {
-        let is_suspect =
-            |target: &Reth| region.len.is_none() && !causes::is_near(target.va, &region);
-        let Some(target @ Reth { va, len, .. }) = keyed_target(&packet.headers).filter(is_suspect)
-        else {
+        let Some(target @ Reth { va, len, .. }) = far_target(packet, &region) else {
             return;
         };
         let violation = Violation::OutOfRange {

@@ -26,6 +26,7 @@ mod recovery;
 mod registry;
 mod report;
 mod requests;
+mod routine;
 mod slicing;
 mod stream;
 mod summary;
@@ -38,6 +39,7 @@ mod watch;
 
 pub use analyser::Analyser;
 pub use connection::{Connection, ConnectionId, End, EndId, Origin, Path, Region};
+pub(crate) use dissected::Ahead;
 pub use dissected::Dissected;
 pub use findings::counted;
 pub use observation::{Annotation, Observation, Options, Place};
@@ -45,6 +47,7 @@ pub use recovery::{Reaction, Recovery};
 pub use report::{
     Excerpt, Finding, FindingKey, FollowOn, Packets, Reason, Refused, Report, Subject,
 };
+pub(crate) use routine::Vetted;
 
 /// The most TCP streams, CM exchanges or ARP questions that are followed at once.
 const MAX_EXCHANGES: usize = 1 << 12;

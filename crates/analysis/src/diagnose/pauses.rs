@@ -118,6 +118,12 @@ pub struct Pauses {
 }
 
 impl Pauses {
+    /// Whether no pause frame has come since a packet of the flow.
+    #[inline(always)]
+    pub fn are_known_to(&self, flow: &Flow) -> bool {
+        flow.packets > 0 && flow.paused.frames == self.frames
+    }
+
     pub fn observe(&mut self, frame: &Frame<'_>, judge: &mut Judge<'_>) {
         let Some(pause) = Pause::parse(frame) else {
             return;
@@ -203,7 +209,7 @@ impl Tracker {
         judge: &mut Judge<'_>,
     ) -> Option<()> {
         let flow = self.flows.get(id)?;
-        if flow.packets > 0 && flow.paused.frames == self.pauses.frames {
+        if self.pauses.are_known_to(flow) {
             return None;
         }
         let stall = self.pauses.stall(&flow.paused, flow.last, judge.place);

@@ -33,30 +33,39 @@ impl Flow {
         {
             self.judge_reserved_qpn(packet, judge);
         }
-        let (params, bth) = (&self.params, packet.headers.bth);
-        let is_firm = params.stated || params.connection.pkey.is_some();
-        // Nothing could disprove a guess about a response's partition.
-        let may_guess = !bth.opcode.operation().is_response() || bth.pkey << 1 == 0;
-        let facts = Facts {
-            source: self.subject.path.source,
-            destination: self.subject.path.destination,
-            transport: self.transport,
-            state: params.receiver().state,
-            local: params.receiver().address,
-            peer: params.sender().address,
-            pkey: (is_firm || may_guess).then(|| params.connection.pkey.unwrap_or(DEFAULT_PKEY)),
-            qkey: params.receiver().qkey,
-            ..Facts::default()
-        };
+        let facts = self.delivery_facts(packet);
         if passes(&DELIVERY_CHECKS, packet, &facts) {
             return;
         }
         let checks = DELIVERY_CHECKS.iter();
         for violation in checks.filter_map(|check| check(packet, &facts).violation()) {
             let key = judge.violation(violation, || causes::of_violation(violation, None, 0));
-            if violation.rule() == Rule::PkeyMismatch && !is_firm {
-                self.stream.presume(key, bth.psn);
+            if violation.rule() == Rule::PkeyMismatch && !self.knows_pkey() {
+                self.stream.presume(key, packet.psn());
             }
+        }
+    }
+
+    fn knows_pkey(&self) -> bool {
+        self.params.stated || self.params.connection.pkey.is_some()
+    }
+
+    #[inline(always)]
+    pub(super) fn delivery_facts(&self, packet: &Packet<'_>) -> Facts {
+        let (params, bth) = (&self.params, packet.headers.bth);
+        // Nothing could disprove a guess about a response's partition.
+        let may_guess = !bth.opcode.operation().is_response() || bth.pkey << 1 == 0;
+        Facts {
+            source: self.subject.path.source,
+            destination: self.subject.path.destination,
+            transport: self.transport,
+            state: params.receiver().state,
+            local: params.receiver().address,
+            peer: params.sender().address,
+            pkey: (self.knows_pkey() || may_guess)
+                .then(|| params.connection.pkey.unwrap_or(DEFAULT_PKEY)),
+            qkey: params.receiver().qkey,
+            ..Facts::default()
         }
     }
 
@@ -104,26 +113,10 @@ impl Flow {
         let shown_mtu = self
             .mtu_sent
             .filter(|_| admitted.is_some_and(|a| !a.is_forgotten()));
-        let receiver = self.params.receiver();
-        let mut facts = Facts {
-            mtu: self.params.connection.mtu.or(shown_mtu),
-            access: receiver.access,
-            message: admitted.and_then(|admitted| admitted.open),
-            // Unanswered in a capture is not unanswered at the responder: only a depth of 0 is sure.
-            reads: receiver
-                .read_depth
-                .filter(|_| self.params.stated)
-                .map(|depth| ReadLoad {
-                    unanswered: 0,
-                    depth,
-                }),
-            receive: self.receive_for(packet, is_new),
-            ..Facts::default()
-        };
+        let message = admitted.and_then(|admitted| admitted.open);
+        let mut facts = self.request_facts(packet, message, shown_mtu, is_new);
         let region = memory.look_up(packet, self, &mut facts);
-        if packet.opcode().operation() == Operation::Write && packet.opcode().position().starts() {
-            self.dma_len = packet.headers.reth.map(|reth| reth.len);
-        }
+        self.note_request(packet, is_new);
         let mut mended = None;
         if !passes(&REQUEST_CHECKS, packet, &facts) {
             match request::opcode_known(packet, &facts).violation() {
@@ -138,7 +131,6 @@ impl Flow {
         } else if let Some(region) = region {
             self.judge_open_region(packet, region, judge);
         }
-        self.note_unknowns(packet);
         if let Some(admitted) = admitted {
             let meant = mended.as_ref().unwrap_or(packet);
             let open = facts.message.unwrap_or_default().after(meant);
@@ -146,7 +138,11 @@ impl Flow {
             let is_unsure = mended.is_some() && packet.payload.len() < packet.payload_len;
             let is_known = packet.opcode().operation() != Operation::Reserved && !is_unsure;
             let (stream, setting) = self.stream_in(conditions);
-            stream.follow_memory(packet, &admitted, judge);
+            stream.follow_memory(
+                packet,
+                admitted.is_next() && judge.leading.is_none(),
+                judge.place.frame,
+            );
             stream.record(
                 admitted,
                 is_known.then_some(open),
@@ -158,16 +154,61 @@ impl Flow {
         is_new
     }
 
-    fn receive_for(&mut self, packet: &Packet<'_>, is_new: bool) -> Option<Receive> {
+    /// All but what its key stands for. `shown_mtu` is that of the flow's packets, if it counts.
+    #[inline(always)]
+    pub(super) fn request_facts(
+        &self,
+        packet: &Packet<'_>,
+        message: Option<OpenMessage>,
+        shown_mtu: Option<Mtu>,
+        is_new: bool,
+    ) -> Facts {
         let receiver = self.params.receiver();
-        let takes_one = is_new && packet.opcode().takes_receive();
-        self.receives_taken += u64::from(takes_one);
-        match receiver.receives {
-            Some(posted) if takes_one && self.receives_taken > posted => Some(Receive::NonePosted),
-            _ => Some(Receive::Posted {
-                len: receiver.receive_len,
+        Facts {
+            mtu: self.params.connection.mtu.or(shown_mtu),
+            access: receiver.access,
+            message,
+            // Unanswered in a capture is not unanswered at the responder: only a depth of 0 is sure.
+            reads: receiver
+                .read_depth
+                .filter(|_| self.params.stated)
+                .map(|depth| ReadLoad {
+                    unanswered: 0,
+                    depth,
+                }),
+            receive: Some(match receiver.receives {
+                Some(posted)
+                    if is_new
+                        && packet.opcode().takes_receive()
+                        && self.receives_taken >= posted =>
+                {
+                    Receive::NonePosted
+                }
+                _ => Receive::Posted {
+                    len: receiver.receive_len,
+                },
             }),
+            ..Facts::default()
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn response_facts(&self) -> Facts {
+        Facts {
+            mtu: self.params.connection.mtu,
+            ..Facts::default()
+        }
+    }
+
+    /// Comes after its facts are gathered.
+    #[inline(always)]
+    pub(super) fn note_request(&mut self, packet: &Packet<'_>, is_new: bool) {
+        let opcode = packet.opcode();
+        self.receives_taken += u64::from(is_new && opcode.takes_receive());
+        if opcode.operation() == Operation::Write && opcode.position().starts() {
+            self.dma_len = packet.headers.reth.map(|reth| reth.len);
+        }
+        self.note_unknowns(packet);
     }
 
     fn judge_faulty(
@@ -288,6 +329,7 @@ impl Flow {
         }
     }
 
+    #[inline(always)]
     fn note_unknowns(&mut self, packet: &Packet<'_>) {
         let (params, opcode) = (&self.params, packet.opcode());
         if self.end_id.is_none() {

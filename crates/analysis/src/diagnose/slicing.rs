@@ -25,6 +25,12 @@ pub struct Slicing {
 }
 
 impl Slicing {
+    /// Whether a whole IP packet of this length tells nothing new.
+    #[inline(always)]
+    pub fn is_routine(&self, total_len: usize) -> bool {
+        total_len <= self.longest
+    }
+
     /// Returns the frame's length on the wire, if it is likely to have been cut.
     #[inline]
     pub fn uncut_len(

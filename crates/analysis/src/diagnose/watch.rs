@@ -12,7 +12,7 @@ use super::stream::Seal;
 use super::surroundings::{self, Surroundings};
 use super::tracker::{Arrived, Tracker};
 use super::unknowns::Unknowns;
-use super::{Dissected, EndId, Observation, Options, Packets, conventions, dissected, framing};
+use super::{Dissected, EndId, Observation, Options, Packets, dissected, framing};
 use crate::rules::Rule;
 use crate::wire::{Bth, Content, Frame, Icrc, Malformed, Qpn, Roce};
 
@@ -24,7 +24,7 @@ const COALESCED_TRIES: u64 = 256;
 pub struct Watch {
     pub udp_port: u16,
     pub tracker: Tracker,
-    senders: Senders,
+    pub senders: Senders,
     tcp: TcpStreams,
     pub cm: CmExchanges,
     cores: CoreExchanges,
@@ -236,11 +236,8 @@ impl Watch {
         if let Some(udp) = misdirected {
             surroundings::blame_port(udp, self.udp_port, judge);
         }
-        let vetted = (dissected.vetted.as_ref())
-            .filter(|_| icrc == Icrc::Good && flow.integrity.is_spotless());
-        let roce = if vetted.is_none()
-            && let Some(meant) =
-                framing::judge_frame(frame, stated, observation, wire_len, flow, judge)
+        let roce = if let Some(meant) =
+            framing::judge_frame(frame, stated, observation, wire_len, flow, judge)
         {
             mended.insert(meant)
         } else {
@@ -261,37 +258,27 @@ impl Watch {
                 u64::from(judge.subject.qpn.is_some() || wire_len <= frame.bytes.len());
         }
         let is_sound = self.judge_icrc(frame, roce, icrc, id, judge)?;
-        conventions::watch_envelope(frame, roce, judge);
+        let flow = self.tracker.flows.get_mut(id)?;
+        flow.conventions.watch_envelope(frame, roce, judge);
 
-        let (parsed, bare);
-        let (packet, seal, vantage) = match vetted {
-            Some(vetted) => (&vetted.packet, vetted.seal, vetted.vantage),
-            None => {
-                let flow = self.tracker.flows.get_mut(id)?;
-                parsed = flow.integrity.packet(frame, roce);
-                let packet = match &parsed {
-                    _ if is_fragment => return None,
-                    Ok(packet) => packet,
-                    Err(Malformed::Cut) => {
-                        flow.unknowns |= Unknowns::HEADERS;
-                        bare = framing::bare_packet(roce)?;
-                        &bare
-                    }
-                    &Err(malformed) => {
-                        return judge.violation(malformed.into(), Vec::new).map(drop);
-                    }
-                };
-                let seal = Seal::of(roce, observation.icrc_value).filter(|_| icrc == Icrc::Good);
-                (packet, seal, dissected::vantage(frame))
+        let bare;
+        let parsed = flow.integrity.packet(frame, roce);
+        let packet = match &parsed {
+            _ if is_fragment => return None,
+            Ok(packet) => packet,
+            Err(Malformed::Cut) => {
+                flow.unknowns |= Unknowns::HEADERS;
+                bare = framing::bare_packet(roce)?;
+                &bare
             }
+            &Err(malformed) => return judge.violation(malformed.into(), Vec::new).map(drop),
         };
-        let ip = roce.ip.as_ref();
         let arrived = Arrived {
             flow: id,
             packet,
-            ip,
-            seal,
-            vantage,
+            ip_id: roce.ip.as_ref().map(|ip| ip.id),
+            seal: Seal::of(roce, observation.icrc_value).filter(|_| icrc == Icrc::Good),
+            vantage: dissected::vantage(frame),
             is_sound,
         };
         let is_new_request = self.tracker.follow(&arrived, judge)?;

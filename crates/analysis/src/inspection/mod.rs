@@ -11,8 +11,8 @@ use super::known_setup::KnownSetup;
 use super::notes::Note;
 use crate::capture::{self, Direction, FileSpan, Reader, Record};
 use crate::diagnose::{
-    Analyser, Annotation, Connection, ConnectionId, Dissected, EndId, Finding, FindingKey,
-    Observation, Options, Place, Report, counted,
+    Ahead, Analyser, Annotation, Connection, ConnectionId, Dissected, EndId, Finding, FindingKey,
+    Observation, Options, Place, Report, Vetted, counted,
 };
 use crate::endpoint::faults::Mark;
 use crate::rules::Severity;
@@ -52,7 +52,7 @@ impl Inspection {
     fn observe(
         &mut self,
         record: &Record<'_>,
-        frame: &Dissected<'_>,
+        frame: Ahead<'_>,
         icrc: Computed,
     ) -> Option<Annotation<'_>> {
         if record.dropped_before > 0 {
@@ -80,27 +80,18 @@ impl Inspection {
                 return None;
             }
         }
-        let observation = Observation {
-            place: place_of(record),
-            wire_len: record.original_len,
-            offset: record.offset,
-            made_up_macs: record.made_up_macs,
-            has_no_icrc: record.has_no_icrc,
-            is_from_bus: record.is_from_bus,
-            unknown: record.unknown,
-            icrc: record.unknown.map(|_| Icrc::Unchecked).or(icrc.result),
-            icrc_value: icrc.on_wire,
-            outbound: record.direction == Some(Direction::Outbound),
-            ..Observation::new(record.number, record.start, record.bytes)
-        };
         if record.unreadable {
-            self.analyser.observe_unknown(&observation);
+            self.analyser.observe_unknown(&observation_of(record, icrc));
             return None;
         }
         if record.is_gap() {
             return None;
         }
-        Some(self.analyser.observe_dissected(&observation, frame))
+        Some(self.analyser.observe_parsed(
+            frame,
+            #[inline(always)]
+            || observation_of(record, icrc),
+        ))
     }
 
     fn take_notes(&mut self, comment: &str, place: Place) {
@@ -119,7 +110,7 @@ impl Inspection {
 
 impl Consumer for Inspection {
     #[inline(always)]
-    fn take(&mut self, record: &Record<'_>, frame: &Dissected<'_>, icrc: Computed) {
+    fn take(&mut self, record: &Record<'_>, frame: Ahead<'_>, icrc: Computed) {
         self.observe(record, frame, icrc);
     }
 
@@ -128,7 +119,24 @@ impl Consumer for Inspection {
     }
 }
 
-#[inline]
+#[inline(always)]
+fn observation_of<'a>(record: &Record<'a>, icrc: Computed) -> Observation<'a> {
+    Observation {
+        place: place_of(record),
+        wire_len: record.original_len,
+        offset: record.offset,
+        made_up_macs: record.made_up_macs,
+        has_no_icrc: record.has_no_icrc,
+        is_from_bus: record.is_from_bus,
+        unknown: record.unknown,
+        icrc: record.unknown.map(|_| Icrc::Unchecked).or(icrc.result),
+        icrc_value: icrc.on_wire,
+        outbound: record.direction == Some(Direction::Outbound),
+        ..Observation::new(record.number, record.start, record.bytes)
+    }
+}
+
+#[inline(always)]
 pub fn place_of(record: &Record<'_>) -> Place {
     Place {
         frame: record.number,
@@ -250,14 +258,15 @@ impl Analysis {
         while let Some(record) = reader.next_record()? {
             let frame = Dissected::new(record.bytes, record.start, self.options.udp_port);
             let result = frame.frame().roce().map(Roce::icrc);
-            let annotation = inspection.observe(
-                &record,
-                &frame,
-                Computed {
-                    result,
-                    on_wire: None,
-                },
-            );
+            let icrc = Computed {
+                result,
+                on_wire: None,
+            };
+            let vetted = Vetted::of(&observation_of(&record, icrc), self.options.udp_port);
+            let ahead = vetted
+                .as_ref()
+                .map_or(Ahead::Dissected(&frame), Ahead::Vetted);
+            let annotation = inspection.observe(&record, ahead, icrc);
             let keys = annotation.iter().flat_map(|annotation| annotation.findings);
             findings.clear();
             findings.extend(keys.filter_map(|key| standing.get(key).copied()));

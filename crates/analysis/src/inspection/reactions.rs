@@ -68,16 +68,20 @@ impl Reactions {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn take(&mut self, record: &Record<'_>) {
         if let Some(now) = record.time.filter(|_| self.is_on()) {
-            if record.dropped_before > 0 {
-                self.recovery.iter_mut().for_each(Recovery::forget);
-            }
-            self.pass_time(now);
-            self.take_frame(now, record);
-            self.collect();
+            self.follow(now, *record);
         }
+    }
+
+    fn follow(&mut self, now: Duration, record: Record<'_>) {
+        if record.dropped_before > 0 {
+            self.recovery.iter_mut().for_each(Recovery::forget);
+        }
+        self.pass_time(now);
+        self.take_frame(now, &record);
+        self.collect();
     }
 
     pub fn pass_time(&mut self, now: Duration) {

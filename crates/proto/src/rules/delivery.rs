@@ -14,11 +14,28 @@ pub const DELIVERY_CHECKS: [PacketCheck; 7] = [
     qkey_matches,
 ];
 
+/// All that these checks read of a packet. With equal facts, packets that are alike in this pass alike.
+#[inline(always)]
+pub fn likeness(packet: &Packet<'_>) -> u64 {
+    let (bth, operation) = (&packet.headers.bth, packet.opcode().operation());
+    let kind = u8::from(operation.is_response())
+        | u8::from(operation == Operation::Cnp) << 1
+        | u8::from(packet.headers.deth.is_some()) << 2
+        | bth.opcode.0 & 0xe0;
+    let qkey = packet.headers.deth.map_or(0, |deth| deth.qkey);
+    u64::from(qkey) << 32
+        | u64::from(bth.pkey) << 16
+        | u64::from(bth.version) << 8
+        | u64::from(kind)
+}
+
+#[inline(always)]
 pub fn version_is_zero(packet: &Packet<'_>, _: &Facts) -> Check {
     let actual = packet.headers.bth.version;
     Check::require(actual == 0, Violation::BthVersion { actual })
 }
 
+#[inline(always)]
 pub fn transport_matches(packet: &Packet<'_>, facts: &Facts) -> Check {
     let opcode = packet.opcode();
     Check::given(facts.transport, |expected| {
@@ -27,6 +44,7 @@ pub fn transport_matches(packet: &Packet<'_>, facts: &Facts) -> Check {
     })
 }
 
+#[inline(always)]
 pub fn qp_is_ready(packet: &Packet<'_>, facts: &Facts) -> Check {
     let is_response = packet.opcode().operation().is_response();
     Check::given(facts.state, |state| match state {
@@ -39,6 +57,7 @@ pub fn qp_is_ready(packet: &Packet<'_>, facts: &Facts) -> Check {
     })
 }
 
+#[inline(always)]
 pub fn source_is_peer(_: &Packet<'_>, facts: &Facts) -> Check {
     if facts.transport == Some(Transport::Ud) {
         return Check::Pass;
@@ -51,6 +70,7 @@ pub fn source_is_peer(_: &Packet<'_>, facts: &Facts) -> Check {
     })
 }
 
+#[inline(always)]
 pub fn destination_is_own(_: &Packet<'_>, facts: &Facts) -> Check {
     if facts.transport == Some(Transport::Ud) {
         return Check::Pass;
@@ -64,6 +84,7 @@ pub fn destination_is_own(_: &Packet<'_>, facts: &Facts) -> Check {
 }
 
 /// The same partition, and at least one of the two is a full member.
+#[inline(always)]
 pub fn pkey_matches(packet: &Packet<'_>, facts: &Facts) -> Check {
     const FULL_MEMBER: u16 = 0x8000;
     let actual = packet.headers.bth.pkey;
@@ -74,6 +95,7 @@ pub fn pkey_matches(packet: &Packet<'_>, facts: &Facts) -> Check {
     })
 }
 
+#[inline(always)]
 pub fn qkey_matches(packet: &Packet<'_>, facts: &Facts) -> Check {
     let Some(deth) = packet.headers.deth else {
         return Check::Pass;
@@ -87,4 +109,35 @@ pub fn qkey_matches(packet: &Packet<'_>, facts: &Facts) -> Check {
             },
         )
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+
+    use super::*;
+    use crate::rules::passes;
+
+    #[test]
+    fn packets_that_are_alike_pass_alike() {
+        let (mut rng, mut verdicts) = (softroce_testing::seeded(), HashMap::new());
+        let facts = [Transport::Rc, Transport::Uc, Transport::Ud].map(|transport| Facts {
+            transport: Some(transport),
+            state: Some(QpState::ReadyToReceive),
+            pkey: Some(0xffff),
+            qkey: Some(0),
+            ..Facts::default()
+        });
+        for _ in 0..20_000 {
+            let mut bytes = [0; 64];
+            rng.fill(&mut bytes);
+            // The version, the P_Key and the Q_Key are right half of the time.
+            (bytes[1], bytes[2], bytes[3]) = (bytes[1] & 0xf1, 0xff, bytes[3] | 0xfe);
+            bytes[12..16].copy_from_slice(&rng.u32(..2).to_be_bytes());
+            let packet = &Packet::parse(&bytes).unwrap();
+            let verdict = facts.map(|facts| passes(&DELIVERY_CHECKS, packet, &facts));
+            let earlier = verdicts.entry(likeness(packet)).or_insert(verdict);
+            assert_eq!(*earlier, verdict, "{}", packet.headers);
+        }
+    }
 }

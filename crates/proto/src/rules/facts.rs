@@ -37,6 +37,7 @@ impl Access {
 
     /// The access flags that a request needs.
     #[doc(hidden)]
+    #[inline(always)]
     pub fn needed_by(headers: &Headers) -> Access {
         match headers.bth.opcode.operation() {
             Operation::Write | Operation::AtomicWrite => Access::REMOTE_WRITE,
@@ -122,6 +123,7 @@ pub enum OpenMessage {
 
 impl OpenMessage {
     /// What is open once `packet` has been taken, whether or not it was in order.
+    #[inline(always)]
     pub fn after(self, packet: &Packet<'_>) -> OpenMessage {
         let len = packet.payload_len as u32;
         match packet.opcode().operation() {
@@ -141,6 +143,7 @@ impl OpenMessage {
     }
 
     /// How many bytes of a SEND came before this packet of it.
+    #[inline]
     pub fn received_before(self, opcode: Opcode) -> Option<u32> {
         match self {
             _ if opcode.position().starts() => Some(0),
@@ -150,6 +153,7 @@ impl OpenMessage {
     }
 
     /// How many bytes of a WRITE are due, this packet's included.
+    #[inline(always)]
     pub fn remaining_at(self, headers: &Headers) -> Option<u32> {
         match (headers.reth, self) {
             (Some(reth), _) => Some(reth.len),

@@ -26,7 +26,7 @@ pub const FRAME_CHECKS: [FrameCheck; 6] = [
 ];
 
 /// The quick way to know that [`apply`] would find nothing.
-#[inline]
+#[inline(always)]
 pub fn passes(frame: &Frame<'_>, roce: &Roce<'_>, arrival: &Arrival) -> bool {
     none_fails(
         &FRAME_CHECKS,
@@ -46,6 +46,7 @@ pub fn apply(frame: &Frame<'_>, roce: &Roce<'_>, arrival: &Arrival) -> Result<()
         .try_for_each(|check| check(frame, roce, arrival).into_result())
 }
 
+#[inline(always)]
 pub fn mac_is_ours(frame: &Frame<'_>, _: &Roce<'_>, arrival: &Arrival) -> Check {
     let group = frame
         .ip
@@ -62,10 +63,12 @@ pub fn mac_is_ours(frame: &Frame<'_>, _: &Roce<'_>, arrival: &Arrival) -> Check 
     )
 }
 
+#[inline(always)]
 pub fn is_v2(_: &Frame<'_>, roce: &Roce<'_>, _: &Arrival) -> Check {
     Check::require(!roce.is_v1(), Violation::RoceV1)
 }
 
+#[inline(always)]
 pub fn ip_checksum_right(frame: &Frame<'_>, _: &Roce<'_>, _: &Arrival) -> Check {
     Check::given(frame.ip, |ip| {
         if !ip.v4 {
@@ -84,6 +87,7 @@ pub fn ip_checksum_right(frame: &Frame<'_>, _: &Roce<'_>, _: &Arrival) -> Check 
     })
 }
 
+#[inline(always)]
 pub fn ip_is_plain(frame: &Frame<'_>, _: &Roce<'_>, _: &Arrival) -> Check {
     Check::given(frame.ip, |ip| match ip {
         _ if ip.fragment => Check::Fail(Violation::IpFragment),
@@ -96,12 +100,14 @@ pub fn ip_is_plain(frame: &Frame<'_>, _: &Roce<'_>, _: &Arrival) -> Check {
     })
 }
 
+#[inline(always)]
 pub fn ttl_left(frame: &Frame<'_>, _: &Roce<'_>, _: &Arrival) -> Check {
     Check::given(frame.ip, |ip| {
         Check::require(ip.hop_limit > 0, Violation::IpTtl)
     })
 }
 
+#[inline(always)]
 pub fn lengths_agree(frame: &Frame<'_>, roce: &Roce<'_>, arrival: &Arrival) -> Check {
     Check::given(frame.ip, |ip| {
         let room = arrival.wire_len.max(frame.bytes.len()) - ip.offset;

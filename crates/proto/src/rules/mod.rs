@@ -34,6 +34,7 @@ pub enum Check {
 pub type PacketCheck = fn(&Packet<'_>, &Facts) -> Check;
 
 impl Check {
+    #[inline(always)]
     fn require(holds: bool, otherwise: Violation) -> Check {
         if holds {
             Check::Pass
@@ -43,10 +44,15 @@ impl Check {
     }
 
     /// Runs `check` if the fact is known.
+    #[inline(always)]
     fn given<T>(fact: Option<T>, check: impl FnOnce(T) -> Check) -> Check {
-        fact.map_or(Check::Unknown, check)
+        match fact {
+            Some(fact) => check(fact),
+            None => Check::Unknown,
+        }
     }
 
+    #[inline(always)]
     pub fn violation(self) -> Option<Violation> {
         match self {
             Check::Fail(violation) => Some(violation),

@@ -35,6 +35,7 @@ pub fn psn_in_sequence(packet: &Packet<'_>, facts: &Facts) -> Check {
     })
 }
 
+#[inline(always)]
 pub fn opcode_known(packet: &Packet<'_>, _: &Facts) -> Check {
     let opcode = packet.opcode();
     Check::require(
@@ -43,22 +44,28 @@ pub fn opcode_known(packet: &Packet<'_>, _: &Facts) -> Check {
     )
 }
 
+#[inline(always)]
 pub fn opcode_in_order(packet: &Packet<'_>, facts: &Facts) -> Check {
     let opcode = packet.opcode();
-    Check::given(facts.message, |open| {
-        let in_order = match open {
-            OpenMessage::None => opcode.position().starts(),
-            OpenMessage::Send { .. } => {
-                !opcode.position().starts() && opcode.operation() == Operation::Send
-            }
-            OpenMessage::Write { .. } => {
-                !opcode.position().starts() && opcode.operation() == Operation::Write
-            }
-        };
-        Check::require(in_order, Violation::OpcodeSequence { open, opcode })
-    })
+    Check::given(
+        facts.message,
+        #[inline(always)]
+        |open| {
+            let in_order = match open {
+                OpenMessage::None => opcode.position().starts(),
+                OpenMessage::Send { .. } => {
+                    !opcode.position().starts() && opcode.operation() == Operation::Send
+                }
+                OpenMessage::Write { .. } => {
+                    !opcode.position().starts() && opcode.operation() == Operation::Write
+                }
+            };
+            Check::require(in_order, Violation::OpcodeSequence { open, opcode })
+        },
+    )
 }
 
+#[inline(always)]
 pub fn qp_allows(packet: &Packet<'_>, facts: &Facts) -> Check {
     let needed = Access::needed_by(&packet.headers);
     if needed.is_empty() {
@@ -72,6 +79,7 @@ pub fn qp_allows(packet: &Packet<'_>, facts: &Facts) -> Check {
     })
 }
 
+#[inline(always)]
 pub fn read_depth_left(packet: &Packet<'_>, facts: &Facts) -> Check {
     if !packet.opcode().operation().needs_own_response() {
         return Check::Pass;
@@ -84,6 +92,7 @@ pub fn read_depth_left(packet: &Packet<'_>, facts: &Facts) -> Check {
     })
 }
 
+#[inline(always)]
 pub fn receive_posted(packet: &Packet<'_>, facts: &Facts) -> Check {
     if !packet.opcode().takes_receive() {
         return Check::Pass;
@@ -94,6 +103,7 @@ pub fn receive_posted(packet: &Packet<'_>, facts: &Facts) -> Check {
 }
 
 /// Applies to READ responses too.
+#[inline(always)]
 pub fn payload_fits_opcode(packet: &Packet<'_>, facts: &Facts) -> Check {
     let (opcode, actual) = (packet.opcode(), packet.payload_len as u32);
     let exactly = |expected| {
@@ -140,28 +150,35 @@ pub fn payload_fits_opcode(packet: &Packet<'_>, facts: &Facts) -> Check {
 
 /// The memory that must be granted. A WRITE or READ of no bytes touches none, so its key is
 /// never looked at.
+#[inline(always)]
 pub fn keyed_target(headers: &Headers) -> Option<Reth> {
     headers
         .target()
         .filter(|target| target.len > 0 || headers.feth.is_some())
 }
 
+#[inline(always)]
 fn on_target(packet: &Packet<'_>, facts: &Facts, check: impl FnOnce(Reth, Key) -> Check) -> Check {
-    keyed_target(&packet.headers).map_or(Check::Pass, |target| {
-        Check::given(facts.key, |key| check(target, key))
-    })
+    match (keyed_target(&packet.headers), facts.key) {
+        (Some(target), Some(key)) => check(target, key),
+        (Some(_), None) => Check::Unknown,
+        (None, _) => Check::Pass,
+    }
 }
 
+#[inline(always)]
 pub fn key_registered(packet: &Packet<'_>, facts: &Facts) -> Check {
     on_target(packet, facts, |target, key| key.is_registered(target.rkey))
 }
 
+#[inline(always)]
 pub fn key_allows(packet: &Packet<'_>, facts: &Facts) -> Check {
     on_target(packet, facts, |target, key| {
         key.allows(target.rkey, Access::needed_by(&packet.headers))
     })
 }
 
+#[inline(always)]
 pub fn range_in_region(packet: &Packet<'_>, facts: &Facts) -> Check {
     if packet.headers.feth.is_some_and(|feth| feth.whole_region) {
         return Check::Pass;
@@ -172,6 +189,7 @@ pub fn range_in_region(packet: &Packet<'_>, facts: &Facts) -> Check {
 }
 
 impl Key {
+    #[inline]
     pub fn is_registered(self, rkey: u32) -> Check {
         match self {
             Key::Unregistered => Check::Fail(Violation::RkeyUnknown { rkey }),
@@ -180,6 +198,7 @@ impl Key {
         }
     }
 
+    #[inline]
     pub fn allows(self, rkey: u32, needed: Access) -> Check {
         let Key::Grants {
             access: Some(granted),
@@ -199,6 +218,7 @@ impl Key {
     }
 
     /// Of a region whose length is not known, only the start can be held against an address.
+    #[inline]
     pub fn covers(self, va: u64, len: u32) -> Check {
         let Key::Grants {
             start: Some(start),
@@ -226,6 +246,7 @@ impl Key {
 }
 
 /// Applies to READ responses too.
+#[inline(always)]
 pub fn pad_right(packet: &Packet<'_>, _: &Facts) -> Check {
     let (payload_len, pad) = (packet.payload_len as u32, packet.headers.bth.pad);
     Check::require(
@@ -234,6 +255,7 @@ pub fn pad_right(packet: &Packet<'_>, _: &Facts) -> Check {
     )
 }
 
+#[inline(always)]
 pub fn payload_fits_dma_length(packet: &Packet<'_>, facts: &Facts) -> Check {
     let (opcode, actual) = (packet.opcode(), packet.payload_len as u32);
     if !matches!(
@@ -265,6 +287,7 @@ pub fn payload_fits_dma_length(packet: &Packet<'_>, facts: &Facts) -> Check {
     )
 }
 
+#[inline(always)]
 pub fn send_fits_receive(packet: &Packet<'_>, facts: &Facts) -> Check {
     if packet.opcode().operation() != Operation::Send {
         return Check::Pass;
@@ -298,6 +321,7 @@ pub fn send_fits_receive(packet: &Packet<'_>, facts: &Facts) -> Check {
     )
 }
 
+#[inline(always)]
 pub fn atomic_aligned(packet: &Packet<'_>, _: &Facts) -> Check {
     let operation = packet.opcode().operation();
     match packet.headers.target() {

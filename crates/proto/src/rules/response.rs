@@ -25,6 +25,7 @@ pub fn psn_outstanding(actual: Psn, oldest: Psn, next: Psn) -> Check {
 }
 
 /// Only an Acknowledge may carry a NAK.
+#[inline]
 pub fn syndrome_fits(packet: &Packet<'_>) -> Check {
     let opcode = packet.opcode();
     match packet.headers.aeth.map(|aeth| aeth.syndrome) {
@@ -42,6 +43,7 @@ pub fn syndrome_fits(packet: &Packet<'_>) -> Check {
 }
 
 /// For a READ response or an atomic acknowledge. A plain ACK fits any request.
+#[inline]
 pub fn answers_request(packet: &Packet<'_>, awaited: &Awaited) -> Check {
     let wrong_opcode = Violation::ResponseOpcode {
         psn: packet.psn(),
@@ -64,6 +66,7 @@ pub fn answers_request(packet: &Packet<'_>, awaited: &Awaited) -> Check {
 
 /// The response to a partial retry may open with First or go on with Middle, so a packet in the
 /// middle of the READ may be either.
+#[inline]
 fn is_part_of_read(packet: &Packet<'_>, first_psn: Psn, len: u32, mtu: Mtu) -> Check {
     let (psn, opcode, actual) = (packet.psn(), packet.opcode(), packet.payload_len as u32);
     let index = psn.since(first_psn);

@@ -40,35 +40,34 @@ impl Bth {
     }
 
     /// Reads the first twelve bytes. Reserved bits are ignored: real NICs set them.
-    #[inline]
+    #[inline(always)]
     pub fn parse(bytes: &[u8]) -> Option<Bth> {
-        let &[
-            opcode,
-            flags,
-            pkey_high,
-            pkey_low,
-            ecn,
-            q2,
-            q1,
-            q0,
-            ack,
-            p2,
-            p1,
-            p0,
-        ] = bytes.first_chunk()?;
-        Some(Bth {
+        Some(Bth::from_bytes(bytes.first_chunk()?))
+    }
+
+    #[inline(always)]
+    pub(super) fn from_bytes(bytes: &[u8; Self::LEN]) -> Bth {
+        let word = |at: usize| u32::from_be_bytes(bytes.as_chunks().0[at]);
+        let (opcode, flags, ecn, ack) = (bytes[0], bytes[1], bytes[4], bytes[8]);
+        Bth {
             opcode: Opcode(opcode),
             solicited: flags & 0x80 != 0,
             mig_req: flags & 0x40 != 0,
             pad: flags >> 4 & 3,
             version: flags & 0x0f,
-            pkey: u16::from_be_bytes([pkey_high, pkey_low]),
+            pkey: word(0) as u16,
             fecn: ecn & 0x80 != 0,
             becn: ecn & 0x40 != 0,
-            dest_qpn: Qpn::new(u32::from_be_bytes([0, q2, q1, q0])),
+            dest_qpn: Qpn::new(word(1)),
             ack_req: ack & 0x80 != 0,
-            psn: Psn::new(u32::from_be_bytes([0, p2, p1, p0])),
-        })
+            psn: Psn::new(word(2)),
+        }
+    }
+
+    /// How many bytes of its packet, from the BTH to the pad, are not payload.
+    #[inline(always)]
+    pub fn overhead(&self) -> usize {
+        self.opcode.headers_len() + usize::from(self.pad)
     }
 
     #[inline]

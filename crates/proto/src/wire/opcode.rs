@@ -22,7 +22,7 @@ pub enum Transport {
 
 impl Transport {
     /// Whether requests are acknowledged, and retransmitted when they are lost.
-    #[inline]
+    #[inline(always)]
     pub const fn is_reliable(self) -> bool {
         matches!(self, Transport::Rc | Transport::Xrc)
     }
@@ -214,47 +214,54 @@ opcodes! {
 impl Opcode {
     const OPERATION_BITS: u8 = 0x1f;
 
-    #[inline]
+    #[inline(always)]
     fn row(self) -> &'static Row {
         &TABLE[usize::from(self.0)]
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn operation(self) -> Operation {
         self.row().operation
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn position(self) -> Position {
         self.row().position
     }
 
     /// The headers that follow the BTH, in order.
-    #[inline]
+    #[inline(always)]
     pub fn extensions(self) -> &'static [Extension] {
         self.row().extensions
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn has(self, extension: Extension) -> bool {
         self.row().extension_set >> extension as u16 & 1 != 0
     }
 
     /// The BTH and its extensions, in bytes.
-    #[inline]
+    #[inline(always)]
     pub fn headers_len(self) -> usize {
         self.row().headers_len.into()
     }
 
     /// `None` for a CNP and for transports that are not supported.
-    #[inline]
+    #[inline(always)]
     pub fn transport(self) -> Option<Transport> {
-        [Transport::Rc, Transport::Uc, Transport::Ud, Transport::Xrc]
-            .into_iter()
-            .find(|transport| *transport as u8 == self.0 & !Self::OPERATION_BITS)
+        const BY_TOP_BITS: [Option<Transport>; 8] = {
+            let mut all = [None; 8];
+            let mut rest: &[_] = &[Transport::Rc, Transport::Uc, Transport::Ud, Transport::Xrc];
+            while let [transport, later @ ..] = rest {
+                (all[*transport as usize >> 5], rest) = (Some(*transport), later);
+            }
+            all
+        };
+        BY_TOP_BITS[usize::from(self.0 >> 5)]
     }
 
     /// Whether it is of RC or XRC.
+    #[inline(always)]
     pub fn is_reliable(self) -> bool {
         self.transport().is_some_and(Transport::is_reliable)
     }
@@ -276,7 +283,7 @@ impl Opcode {
     }
 
     /// Whether the responder takes a posted receive at this packet.
-    #[inline]
+    #[inline(always)]
     pub fn takes_receive(self) -> bool {
         match self.operation() {
             Operation::Send => self.position().starts(),

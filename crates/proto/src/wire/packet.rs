@@ -28,6 +28,7 @@ pub struct Headers {
 }
 
 impl From<Bth> for Headers {
+    #[inline(always)]
     fn from(bth: Bth) -> Headers {
         Headers {
             bth,
@@ -60,6 +61,7 @@ impl Headers {
     }
 
     /// The memory that a request names: its RETH, or the eight bytes of an atomic.
+    #[inline(always)]
     pub fn target(&self) -> Option<Reth> {
         self.reth.or(self.atomic.map(|atomic| Reth {
             va: atomic.va,
@@ -237,9 +239,12 @@ impl<'a> Packet<'a> {
                 actual: len,
             });
         }
-        let bth = Bth::parse(bytes).ok_or(Malformed::Cut)?;
+        let Some(bth) = bytes.first_chunk() else {
+            return Err(Malformed::Cut);
+        };
+        let bth = Bth::from_bytes(bth);
         let headers_len = bth.opcode.headers_len();
-        let needed = headers_len + usize::from(bth.pad);
+        let needed = bth.overhead();
         let too_short = Malformed::TooShort {
             opcode: Some(bth.opcode),
             needed,

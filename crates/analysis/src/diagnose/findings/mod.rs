@@ -66,6 +66,12 @@ impl Findings {
             None if self.disproved.contains(&topic) => return None,
             None => self.open(topic, place, claim()),
         };
+        Some((key, self.count(key, place, count)?))
+    }
+
+    /// Adds `count` occurrences to one that stands.
+    #[inline]
+    pub fn count(&mut self, key: FindingKey, place: Place, count: u64) -> Option<&mut Draft> {
         let draft = self.drafts.get_mut(&key)?;
         draft.count += count;
         if place.frame < draft.first.frame {
@@ -73,7 +79,7 @@ impl Findings {
         } else if place.frame > draft.last.frame {
             draft.last = place;
         }
-        Some((key, draft))
+        Some(draft)
     }
 
     fn open(&mut self, topic: Topic, place: Place, claim: Claim) -> FindingKey {

@@ -77,8 +77,21 @@ impl Search {
 
     #[inline]
     pub fn note_good(&mut self, senders: &mut Senders, frame: &[u8], roce: &Roce<'_>) {
+        if self.is_young() || senders.remember_all() {
+            senders.note_good(frame, roce);
+        }
+        self.count_good();
+    }
+
+    /// Healthy traffic pays for the first packets of each flow only.
+    #[inline]
+    pub fn is_young(&self) -> bool {
+        self.good < FIRST_GOOD
+    }
+
+    #[inline(always)]
+    pub fn count_good(&mut self) {
         self.good += 1;
-        senders.note_good(frame, roce, self.good <= FIRST_GOOD);
     }
 
     /// For frame `chosen` of some numbered frames in their order: its flow's explanation where that

@@ -36,15 +36,17 @@ impl Senders {
         self.of(roce)
     }
 
-    /// Healthy traffic pays for the first packets of each flow only.
-    #[inline]
-    pub(super) fn note_good(&mut self, frame: &[u8], roce: &Roce<'_>, is_early: bool) {
-        if is_early || self.to_remember > 0 {
-            self.to_remember = self.to_remember.saturating_sub(1);
-            if let Some(sender) = self.of(roce) {
-                sender.findings.has_good = true;
-                sender.remember(frame, roce);
-            }
+    /// Whether a bad packet came not long ago.
+    #[inline(always)]
+    pub fn remember_all(&self) -> bool {
+        self.to_remember > 0
+    }
+
+    pub(super) fn note_good(&mut self, frame: &[u8], roce: &Roce<'_>) {
+        self.to_remember = self.to_remember.saturating_sub(1);
+        if let Some(sender) = self.of(roce) {
+            sender.findings.has_good = true;
+            sender.remember(frame, roce);
         }
     }
 }

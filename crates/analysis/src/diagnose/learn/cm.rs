@@ -275,7 +275,7 @@ impl CmExchanges {
         tracker: &mut Tracker,
         judge: &mut Judge<'_>,
     ) {
-        if packet.opcode() != Opcode::SEND_ONLY || packet.payload.len() < packet.payload_len {
+        if !self.listens_to(sender, packet) {
             return;
         }
         let side = [Side::Client, Side::Server][sender.end];
@@ -296,6 +296,13 @@ impl CmExchanges {
             }
             _ => {}
         }
+    }
+
+    #[inline(always)]
+    pub fn listens_to(&self, sender: EndId, packet: &Packet<'_>) -> bool {
+        packet.opcode() == Opcode::SEND_ONLY
+            && packet.payload.len() == packet.payload_len
+            && self.talks.contains_key(&sender.connection)
     }
 
     pub fn settle(&mut self, judge: &mut Judge<'_>) {

@@ -72,6 +72,12 @@ pub struct Losses {
 }
 
 impl Losses {
+    /// Whether no NAK and no late request waits for what follows.
+    #[inline(always)]
+    pub fn is_calm(&self) -> bool {
+        self.late.is_none() && self.unheeded.is_none()
+    }
+
     pub fn open_hole(
         &mut self,
         psns: Range<At>,

@@ -12,6 +12,7 @@ mod refusals;
 mod responder;
 mod responses;
 mod retransmissions;
+mod routine;
 mod seal;
 mod silence;
 mod skips;
@@ -34,7 +35,7 @@ use super::parameters::Parameters;
 use super::{FindingKey, Place, causes};
 use crate::connect::spec::SenderSpec;
 use crate::rules::{OpenMessage, Violation};
-use crate::wire::{Mtu, Psn};
+use crate::wire::{Mtu, Opcode, Psn};
 
 /// A step in PSNs beyond which a packet is taken for one of another connection.
 const FAR: At = 1 << 16;
@@ -106,6 +107,10 @@ impl Admitted {
         !matches!(self.relation, Relation::Repeat(_) | Relation::Forgotten)
     }
 
+    pub fn is_next(&self) -> bool {
+        self.relation == Relation::Next
+    }
+
     pub fn is_forgotten(&self) -> bool {
         self.relation == Relation::Forgotten
     }
@@ -138,7 +143,7 @@ impl Stream {
         self.responses.count > 0
     }
 
-    #[inline]
+    #[inline(always)]
     fn at(&self, psn: Psn) -> At {
         let newest = self.history.sent.back().map(|sent| sent.at);
         unwrap(psn, newest.or(self.acked).unwrap_or(psn.value().into()))
@@ -254,23 +259,28 @@ impl Stream {
         }
         // A copy from the far side of a router may come after the response to the original.
         if !is_copy {
-            self.show_request_to_responder(&sent, relation);
+            self.show_request_to_responder(sent.at, relation);
             self.end_silence(&sent, relation, judge);
             self.follow_nak(&sent, setting, judge);
             self.follow_refusals(&sent, judge);
             self.follow_rnr_nak(&sent, relation, setting, judge);
             self.judge_reaction(&sent, relation, setting, judge);
         }
-        (self.last, self.last_at) = (judge.place, sent.at);
-        if sent.opcode.operation().needs_own_response()
-            && setting.params.receiver().read_depth.is_some()
-        {
-            sent.unanswered = self.unanswered_reads();
-        }
+        sent.unanswered = self.note_last(sent.opcode, sent.at, judge.place, setting.params);
         Admitted {
             sent,
             relation,
             open,
+        }
+    }
+
+    /// Returns how many READs and atomics are unanswered, if that matters.
+    #[inline(always)]
+    fn note_last(&mut self, opcode: Opcode, at: At, place: Place, params: &Parameters) -> u8 {
+        (self.last, self.last_at) = (place, at);
+        match opcode.operation().needs_own_response() && params.receiver().read_depth.is_some() {
+            true => self.unanswered_reads(),
+            false => 0,
         }
     }
 
@@ -332,6 +342,7 @@ impl Stream {
         (judge.back_at(place)).violation(violation, || causes::of_violation(violation, None, 0))
     }
 
+    #[inline(always)]
     fn open_before(
         &self,
         sent: &Sent,
@@ -349,19 +360,32 @@ impl Stream {
             // Which packet of the message it is cannot be told.
             _ if self.numbering.shares_psns => None,
             Relation::Clash(_) => None,
-            _ if self.numbering.start == Some(sent.at) => Some(OpenMessage::None),
-            _ => self.history.predecessor(sent.at, mtu)?.open,
+            _ => self.open_after(self.history.predecessor(sent.at, mtu), sent.at),
+        }
+    }
+
+    #[inline(always)]
+    fn open_after(&self, predecessor: Option<&Sent>, at: At) -> Option<OpenMessage> {
+        match self.numbering.start == Some(at) {
+            true => Some(OpenMessage::None),
+            false => predecessor?.open,
         }
     }
 
     fn advance(&mut self, sent: &Sent, judge: &mut Judge<'_>) {
-        if let Some(newest) = self.history.sent.back() {
-            self.ids_vary |= newest.ip_id != sent.ip_id;
+        if !self.history.sent.is_empty() {
+            self.compare_ip_id(sent);
             self.numbering.advance(judge);
         }
         self.losses.go_on(judge);
         self.rewound_to = None;
         self.stalled = None;
+    }
+
+    #[inline(always)]
+    fn compare_ip_id(&mut self, sent: &Sent) {
+        self.ids_vary |=
+            (self.history.sent.back()).is_some_and(|newest| newest.ip_id != sent.ip_id);
     }
 
     fn unanswered_reads(&self) -> u8 {

@@ -45,6 +45,15 @@ pub struct Numbering {
 }
 
 impl Numbering {
+    /// Whether the PSNs advance, and nothing is said or suspected of them.
+    #[inline(always)]
+    pub fn is_calm(&self) -> bool {
+        self.has_advanced
+            && self.fault().is_none()
+            && !self.shares_psns
+            && self.before_restart.is_none()
+    }
+
     /// The finding that makes the PSNs, and so the responses to them, meaningless.
     pub fn fault(&self) -> Option<FindingKey> {
         self.wrong_start.map(|wrong| wrong.key).or(self.reuse)
@@ -237,14 +246,11 @@ impl Stream {
         setting: Setting<'_>,
         judge: &mut Judge<'_>,
     ) {
-        let (read, Some(next)) = (self.history.sent[index], self.history.sent.get(index + 1))
-        else {
+        let Some(next) = self.history.overlapping(index, setting.mtu) else {
             return;
         };
+        let read = self.history.sent[index];
         let end = read.end(setting.mtu).0;
-        if next.at >= end || read.is_asked_again_by(next, setting.mtu) || read.reshaped {
-            return;
-        }
         let (expected, actual) = (psn_of(end), next.psn());
         let place = Place {
             frame: next.frame,

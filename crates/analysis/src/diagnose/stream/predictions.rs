@@ -19,6 +19,11 @@ pub struct Predictions {
 }
 
 impl Predictions {
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.presumed.is_empty() && self.refusals.is_empty()
+    }
+
     /// The request has come again without its errors, so an ACK says nothing of the earlier form.
     pub fn mend(&mut self, mended: Psn, judge: &Judge<'_>) {
         let is_error = |key| judge.findings.is_error(key);

@@ -21,6 +21,12 @@ pub struct Reactions {
 }
 
 impl Reactions {
+    /// Whether no reaction is awaited or in doubt.
+    #[inline(always)]
+    pub fn is_calm(&self) -> bool {
+        self.nak.is_none() && self.after_fatal.is_none()
+    }
+
     pub fn take_response(&mut self, at: At, syndrome: Option<Syndrome>, judge: &mut Judge<'_>) {
         self.nak = (syndrome.filter(|it| !it.is_ack())).map(|nak| (at, nak, judge.place));
         // Only a queue pair that was reset responds again, so that was a new connection.

@@ -36,6 +36,12 @@ struct Failure {
 }
 
 impl Refusals {
+    /// Whether no request stands refused.
+    #[inline(always)]
+    pub fn is_calm(&self) -> bool {
+        !self.explain_silence()
+    }
+
     pub fn has_failed(&self) -> bool {
         self.failure.is_some()
     }

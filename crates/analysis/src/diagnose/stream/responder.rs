@@ -3,7 +3,7 @@
 //! A sniffer can lose, copy and swap responses, but cannot make their PSNs and MSNs contradict
 //! each other. Only such a contradiction is an error.
 
-use super::history::{At, Relation, Sent, psn_of};
+use super::history::{At, Relation, psn_of};
 use super::{Setting, Stream};
 use crate::diagnose::findings::{Claim, Tally};
 use crate::diagnose::judge::Judge;
@@ -74,27 +74,41 @@ pub(super) fn blame_responder(
     }
 }
 
+impl Responder {
+    /// Whether a plain ACK has had a higher PSN.
+    #[inline(always)]
+    pub fn has_acked_beyond(&self, at: At) -> bool {
+        self.newest_ack.is_some_and(|(newest, _)| at < newest)
+    }
+
+    /// Whether it has sent no NAK that a later response may contradict.
+    #[inline(always)]
+    pub fn is_calm(&self) -> bool {
+        self.echo.is_none() && self.fatal.is_none()
+    }
+}
+
 impl Stream {
     /// Whether the responses are surely this flow's, and the PSNs mean what they seem to.
     pub(super) fn can_judge_responder(&self, setting: Setting<'_>) -> bool {
         !self.has_rival && !setting.lossy
     }
 
-    #[inline]
-    pub(super) fn show_request_to_responder(&mut self, sent: &Sent, relation: Relation) {
+    #[inline(always)]
+    pub(super) fn show_request_to_responder(&mut self, at: At, relation: Relation) {
         let responder = &mut self.responder;
         if let Some(echo) = &mut responder.echo {
-            echo.is_filled |= (echo.missing..echo.at).contains(&sent.at);
+            echo.is_filled |= (echo.missing..echo.at).contains(&at);
         }
         // A sniffer may have stored such a request late.
         if matches!(relation, Relation::Late(_)) {
             return;
         }
-        if responder.newest_ack.is_some_and(|(at, _)| sent.at < at) {
-            responder.duplicate = Some(sent.at);
+        if responder.has_acked_beyond(at) {
+            responder.duplicate = Some(at);
         }
         if let Some(fatal) = &mut responder.fatal {
-            fatal.asked = Some(sent.psn());
+            fatal.asked = Some(psn_of(at));
         }
     }
 

@@ -27,6 +27,14 @@ pub struct Responses {
     pub next_response: Option<At>,
 }
 
+impl Responses {
+    /// Whether a READ response with this PSN has left one out.
+    #[inline(always)]
+    pub fn is_passed_over_by(&self, at: At) -> bool {
+        self.next_response.is_some_and(|expected| at > expected)
+    }
+}
+
 impl Stream {
     /// `judge` is for the requester's flow.
     pub fn take_response(
@@ -58,7 +66,7 @@ impl Stream {
         if is_near {
             let end = at + At::from(is_positive);
             self.cover(end, judge);
-            if self.numbering.fault().is_none() {
+            if self.numbering.fault().is_none() && !self.predictions.is_empty() {
                 let is_fatal = matches!(syndrome, Some(Syndrome::Nak(nak)) if nak != Nak::Sequence);
                 let executed = if is_fatal {
                     self.start_of_message(at)
@@ -83,6 +91,7 @@ impl Stream {
     }
 
     /// Keeps count of responses for PSNs that were not sent. One alone is the sniffer's doing.
+    #[inline]
     fn is_near(&mut self, at: At, is_positive: bool, setting: Setting<'_>, place: Place) -> bool {
         let Some(((_, next), oldest)) = self
             .history
@@ -111,6 +120,7 @@ impl Stream {
     }
 
     /// The responder has taken every request before `end`.
+    #[inline]
     fn cover(&mut self, end: At, judge: &mut Judge<'_>) {
         let in_flight = self.history.sent.len() - self.history.count_up_to(end - 1);
         self.losses.window = self.losses.window.max(in_flight as u64);
@@ -122,12 +132,12 @@ impl Stream {
         self.owed.take_if(|owed| owed.last < end);
     }
 
+    #[inline]
     fn follow_read(&mut self, packet: &Packet<'_>, at: At, judge: &mut Judge<'_>) {
         if packet.opcode().operation() != Operation::ReadResponse {
             return;
         }
-        let expected = self.responses.next_response;
-        if expected.is_some_and(|expected| at > expected) {
+        if self.responses.is_passed_over_by(at) {
             let text = "passed over a READ response that the wire or the capture lost";
             judge.tally(Rule::ResponseMissing, 0, 1, || {
                 Claim::new(Tally::Of("response"), text)
@@ -143,14 +153,24 @@ impl Stream {
         setting: Setting<'_>,
         judge: &mut Judge<'_>,
     ) -> Check {
-        let at = self.at(packet.psn());
-        let is_moot = self.has_rival || packet.opcode().operation() == Operation::Acknowledge;
-        let Some(index) = self.history.owner(at, setting.mtu).filter(|_| !is_moot) else {
+        let Some(index) = self.request_of(packet, setting.mtu) else {
             return Check::Unknown;
         };
         if self.numbering.fault().is_none() {
             self.find_overlap(index, setting, judge);
         }
+        self.fit(packet, index, setting)
+    }
+
+    /// The index of the request that a response must fit. A plain ACK fits any.
+    #[inline(always)]
+    pub(super) fn request_of(&self, packet: &Packet<'_>, mtu: Option<Mtu>) -> Option<usize> {
+        let is_moot = self.has_rival || packet.opcode().operation() == Operation::Acknowledge;
+        (!is_moot).then(|| self.history.owner(self.at(packet.psn()), mtu))?
+    }
+
+    pub(super) fn fit(&self, packet: &Packet<'_>, index: usize, setting: Setting<'_>) -> Check {
+        let at = self.at(packet.psn());
         let request = &self.history.sent[index];
         let is_surely_its = at < request.end(setting.mtu).0;
         let is_cut = request.is_read() && request.target.is_none();

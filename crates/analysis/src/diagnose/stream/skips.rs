@@ -33,6 +33,12 @@ struct Run {
 }
 
 impl Skips {
+    /// Whether every gap has been acknowledged.
+    #[inline(always)]
+    pub fn is_calm(&self) -> bool {
+        self.run.is_none()
+    }
+
     /// A gap was filled after all.
     pub fn forget(&mut self, judge: &mut Judge<'_>) {
         if let Some(key) = std::mem::take(self).blamed {

@@ -1,7 +1,7 @@
 //! Short WRITEs that change the bytes beside them, as two READs of the same place show it.
 
 use super::responder::blame_responder;
-use super::{Admitted, Relation, Setting, Stream};
+use super::{Setting, Stream};
 use crate::diagnose::findings::{Claim, Tally};
 use crate::diagnose::judge::Judge;
 use crate::rules::{Evidence, Rule, Severity};
@@ -13,27 +13,34 @@ const LEN: usize = 256;
 const WIDEST_WORD: u64 = 64;
 
 /// What the start of the newest READ's range must hold.
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Shadow {
     va: u64,
     rkey: u32,
-    /// With each byte, the frame of a WRITE that ended or began in its word since.
-    bytes: Vec<(u8, Option<u64>)>,
+    bytes: Vec<u8>,
+    /// For each byte, the frame of a WRITE that ended or began in its word since. Empty until a
+    /// WRITE comes.
+    beside: Vec<Option<u64>>,
 }
 
 impl Shadow {
+    pub fn has_writes(&self) -> bool {
+        !self.beside.is_empty()
+    }
+
     fn store(&mut self, write: Reth, payload: &[u8], frame: u64) {
+        self.beside.resize(self.bytes.len(), None);
         let words = [
             write.va,
             write.va.wrapping_add(write.len.into()).wrapping_sub(1),
         ];
-        for (index, byte) in (0..).zip(&mut self.bytes) {
+        for (index, (byte, beside)) in (0..).zip(self.bytes.iter_mut().zip(&mut self.beside)) {
             let va = self.va.wrapping_add(index);
             let offset = usize::try_from(va.wrapping_sub(write.va)).ok();
             match offset.and_then(|offset| payload.get(offset)) {
-                Some(&new) => *byte = (new, None),
+                Some(&new) => (*byte, *beside) = (new, None),
                 None if words.iter().any(|it| it / WIDEST_WORD == va / WIDEST_WORD) => {
-                    byte.1.get_or_insert(frame);
+                    beside.get_or_insert(frame);
                 }
                 None => {}
             }
@@ -42,10 +49,10 @@ impl Shadow {
 
     /// Only if a WRITE's neighbours are all that differs: the peer's program may change any byte.
     fn spill(&self, read: &[u8]) -> Option<Claim> {
-        let pairs = || (0..).zip(self.bytes.iter().zip(read));
-        let mut wrong = pairs().filter(|(_, (known, held))| known.0 != **held);
-        let (index, (&(expected, frame), held)) = wrong.next()?;
-        let frame = frame.filter(|_| wrong.all(|(_, (known, _))| known.1.is_some()))?;
+        let pairs = (0..).zip(self.bytes.iter().zip(&self.beside).zip(read));
+        let mut wrong = pairs.filter(|(_, ((known, _), held))| known != held);
+        let (index, ((expected, &frame), held)) = wrong.next()?;
+        let frame = frame.filter(|_| wrong.all(|(_, ((_, beside), _))| beside.is_some()))?;
         let evidence = Evidence {
             subject: format!("the byte at {:#x}", self.va.wrapping_add(index)),
             expected: format!("{expected:#04x}"),
@@ -65,20 +72,17 @@ impl Shadow {
 
 impl Stream {
     /// Anything but a READ or a plain WRITE Only, in order, leaves the memory unknown.
-    #[inline]
-    pub fn follow_memory(&mut self, packet: &Packet<'_>, admitted: &Admitted, judge: &Judge<'_>) {
+    /// `is_sound` says that it is the next request, and has no error.
+    #[inline(always)]
+    pub fn follow_memory(&mut self, packet: &Packet<'_>, is_sound: bool, frame: u64) {
         let Some(shadow) = &mut self.shadow else {
             return;
         };
-        let is_plain = admitted.relation == Relation::Next
-            && judge.leading.is_none()
-            && packet.payload.len() == packet.payload_len;
+        let is_plain = is_sound && packet.payload.len() == packet.payload_len;
         let reth = (packet.headers.reth).filter(|it| is_plain && it.rkey == shadow.rkey);
         match (packet.opcode(), reth) {
             (Opcode::READ_REQUEST, Some(_)) => {}
-            (Opcode::WRITE_ONLY, Some(write)) => {
-                shadow.store(write, packet.payload, judge.place.frame)
-            }
+            (Opcode::WRITE_ONLY, Some(write)) => shadow.store(write, packet.payload, frame),
             _ => self.shadow = None,
         }
     }
@@ -95,9 +99,11 @@ impl Stream {
         (newest.is_read() && newest.psn() == packet.psn()).then_some(())?;
         let Reth { va, rkey, .. } = newest.target?;
         let is_sound = judge.leading.is_none() && self.can_judge_responder(setting);
-        let known = self.shadow.take().filter(|it| it.va == va);
-        is_sound.then_some(())?;
-        if let Some(claim) = known.and_then(|known| known.spill(packet.payload)) {
+        let known = self.shadow.take();
+        let mut shadow = is_sound.then(|| known.unwrap_or_default())?;
+        if shadow.va == va
+            && let Some(claim) = shadow.spill(packet.payload)
+        {
             blame_responder(
                 Rule::ResponderWriteSpills,
                 judge.place,
@@ -106,12 +112,10 @@ impl Stream {
                 judge,
             );
         }
-        let bytes = packet.payload.iter().take(LEN).map(|byte| (*byte, None));
-        self.shadow = Some(Box::new(Shadow {
-            va,
-            rkey,
-            bytes: bytes.collect(),
-        }));
+        (shadow.va, shadow.rkey) = (va, rkey);
+        packet.payload[..packet.payload.len().min(LEN)].clone_into(&mut shadow.bytes);
+        shadow.beside.clear();
+        self.shadow = Some(shadow);
         None
     }
 }

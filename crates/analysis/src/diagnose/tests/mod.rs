@@ -12,6 +12,7 @@ mod pauses;
 mod reactions;
 mod recordings;
 mod responders;
+mod routine;
 mod scene;
 mod script;
 mod unfinished;

@@ -3,6 +3,7 @@
 mod declared;
 mod pairing;
 mod placement;
+mod routine;
 mod traffic;
 
 use std::time::Duration;

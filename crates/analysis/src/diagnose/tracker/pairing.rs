@@ -12,6 +12,11 @@ fn is_inferred(flow: &Flow) -> bool {
     flow.params.connection.origin == Origin::Inferred
 }
 
+#[inline(always)]
+pub(super) fn wants_test(flow: &Flow) -> bool {
+    flow.stream.wants_pairing_test() && is_inferred(flow)
+}
+
 fn only<'a>(mut flows: impl Iterator<Item = &'a Flow>) -> Option<FlowId> {
     let first = flows.next()?;
     flows.next().is_none().then_some(first.id)
@@ -77,7 +82,7 @@ impl Tracker {
     /// Gathers evidence that the responses which an inferred flow is given are its own.
     pub(super) fn test_pairing(&mut self, id: FlowId, psn: Psn) -> Option<()> {
         let flow = self.flows.get(id)?;
-        (flow.stream.wants_pairing_test() && is_inferred(flow)).then_some(())?;
+        wants_test(flow).then_some(())?;
         let path = flow.subject.path;
         let may_await = |other: &Neighbour| other.awaited.holds(psn) && other.id != id;
         let fits_another =

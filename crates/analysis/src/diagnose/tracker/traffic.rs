@@ -12,14 +12,15 @@ use crate::diagnose::stream::{Break, Seal, Sent, Stream};
 use crate::rules::request::{pad_right, payload_fits_opcode};
 use crate::rules::response::syndrome_fits;
 use crate::rules::{Check, Facts, Rule, Severity, Violation};
-use crate::wire::{Ip, Mtu, Operation, Packet, Qpn, Transport};
+use crate::wire::{Mtu, Operation, Packet, Qpn, Transport};
 
 /// A packet whose frame has been judged.
 #[derive(Clone, Copy, Debug)]
 pub struct Arrived<'a> {
     pub flow: FlowId,
     pub packet: &'a Packet<'a>,
-    pub ip: Option<&'a Ip>,
+    /// `None` without an IP header.
+    pub ip_id: Option<u16>,
     pub seal: Option<Seal>,
     /// Differs between the copies of a packet that were captured before and after a router.
     pub vantage: u16,
@@ -231,16 +232,12 @@ impl Tracker {
         if let Some(violation) = syndrome_fits(packet).violation() {
             judge.violation(violation, Vec::new);
         }
-        let (partner, mtu) = (flow.partner, flow.params.connection.mtu);
+        let (partner, facts) = (flow.partner, flow.response_facts());
         let sends = flow.requests > 0;
         let partner = partner.filter(|partner| self.flows.get(*partner).is_some());
         let fit = match partner.or_else(|| self.pair(id, packet.psn(), judge)) {
             Some(requester) => self.answer(requester, arrived, packet, sends, judge)?,
             None => self.answer_unseen(id, packet, judge)?,
-        };
-        let facts = Facts {
-            mtu,
-            ..Facts::default()
         };
         let flow = self.flows.get_mut(id)?;
         let violation = match fit {

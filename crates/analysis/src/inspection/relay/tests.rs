@@ -1,9 +1,10 @@
 use std::io::{self, Read};
 use std::time::Duration;
 
+use super::batch::HEAD;
 use super::*;
-use crate::capture::{PcapWriter, Writer};
-use crate::wire::{Envelope, Headers, Opcode, Psn, Qpn, ROCE_PORT};
+use crate::capture::{PcapWriter, Rotation, Writer};
+use crate::wire::{Envelope, Frame, Headers, Icrc, Opcode, Psn, Qpn, ROCE_PORT, Roce, Start};
 
 /// Enough for several turns of each thread.
 const RECORDS: usize = FIRST_BATCH.records + 4 * BATCH.records + 7;
@@ -28,8 +29,11 @@ impl Seen {
 }
 
 impl Consumer for Seen {
-    fn take(&mut self, record: &Record<'_>, frame: &Dissected<'_>, icrc: Computed) {
-        assert_eq!(frame.frame().bytes, record.bytes);
+    fn take(&mut self, record: &Record<'_>, frame: Ahead<'_>, icrc: Computed) {
+        match frame {
+            Ahead::Dissected(frame) => assert_eq!(frame.frame().bytes, record.bytes),
+            Ahead::Vetted(_) => assert_eq!(icrc.result, Some(Icrc::Good)),
+        }
         self.add(record, icrc.result);
     }
 
@@ -46,16 +50,25 @@ fn captures() -> [Vec<u8>; 2] {
         PcapWriter::new(pcap).unwrap(),
         Writer::new(pcapng, &[]).unwrap(),
     );
-    let envelope = Envelope::between([198, 18, 0, 2].into(), [198, 18, 0, 1].into());
+    let envelopes = [
+        Envelope::between([198, 18, 0, 2].into(), [198, 18, 0, 1].into()),
+        Envelope::between([0xfd; 16].into(), [0xfc; 16].into()),
+    ];
     for index in 0..RECORDS as u32 {
         let headers = Headers::new(Opcode::WRITE_MIDDLE, Qpn::new(0x11), Psn::new(index));
-        let mut frame = envelope.frame(&headers.with_payload(&[7; 256][..rng.usize(248..=256)]));
+        let mut frame = envelopes[rng.usize(..2)]
+            .frame(&headers.with_payload(&[7; 256][..rng.usize(248..=256)]));
+        if rng.bool() {
+            frame.splice(12..12, [0x81, 0, 0, 5]);
+        }
         let mut original_len = frame.len();
         match rng.u8(..8) {
             0 => frame[rng.usize(..64)] ^= 1 << rng.u8(..8),
             1 => frame.truncate(rng.usize(1..original_len)),
             2 => frame.extend(&[0; 64][..rng.usize(..64)]),
             3 => original_len += 4,
+            // Too long for what is left of a batch's buffer.
+            _ if index % 5000 > 4980 => frame.resize(250_000, 0),
             _ => {}
         }
         let record = Record {
@@ -87,6 +100,36 @@ fn it_gives_what_the_reader_gives_one_by_one() {
             assert_eq!(reader.notes(), single.notes());
         }
     }
+}
+
+#[test]
+fn a_batch_goes_on_into_the_next_file() {
+    let (directory, [file, _]) = (tempfile::tempdir().unwrap(), captures());
+    let (mut single, mut expected) = (
+        Reader::open(&file[..], &Default::default()).unwrap(),
+        Seen::default(),
+    );
+    let paths = [0, 1, 2].map(|index| directory.path().join(format!("{index}.pcap")));
+    let mut parts =
+        (paths.each_ref()).map(|path| PcapWriter::new(Vec::new()).map(|it| (path, it)).unwrap());
+    while let Some(record) = single.next_record().unwrap() {
+        parts[3 * expected.0.len() / RECORDS]
+            .1
+            .write(&record)
+            .unwrap();
+        let frame = Frame::parse(record.bytes, record.start, ROCE_PORT);
+        expected.add(&record, frame.roce().map(Roce::icrc));
+    }
+    for (path, part) in parts {
+        std::fs::write(path, part.finish().unwrap()).unwrap();
+    }
+    let (rotation, mut seen) = (
+        Rotation::of(&paths, &Default::default()).unwrap(),
+        Seen::default(),
+    );
+    relay(&mut rotation.reader(|file| file), ROCE_PORT, &mut seen).unwrap();
+    assert_eq!(seen.0.len(), RECORDS);
+    assert_eq!(seen.0.iter().zip(&expected.0).find(|(a, b)| a != b), None);
 }
 
 #[test]

@@ -164,11 +164,13 @@ impl<'a> Roce<'a> {
     }
 
     /// Where the ICRC starts in the frame.
+    #[inline(always)]
     pub fn icrc_offset(&self) -> usize {
         self.offset + self.len.saturating_sub(icrc::LEN)
     }
 
     /// From the BTH to the pad, as far as the frame holds it.
+    #[inline(always)]
     pub fn transport(&self) -> &'a [u8] {
         &self.frame[self.offset..self.icrc_offset().min(self.frame.len())]
     }
@@ -192,6 +194,7 @@ impl<'a> Roce<'a> {
         self.frame.get(self.ip?.offset..self.icrc_offset())
     }
 
+    #[inline(always)]
     pub fn icrc_on_wire(&self) -> Option<u32> {
         let bytes = self.frame.get(self.icrc_offset()..self.offset + self.len)?;
         Some(u32::from_le_bytes(bytes.try_into().ok()?))
@@ -211,6 +214,7 @@ impl<'a> Roce<'a> {
 }
 
 impl<'a> Frame<'a> {
+    #[inline(always)]
     pub fn roce(&self) -> Option<&Roce<'a>> {
         match &self.content {
             Content::Roce(roce) => Some(roce),

@@ -17,16 +17,31 @@ impl<'a> Frame<'a> {
     #[inline(always)]
     pub fn parse(bytes: &'a [u8], start: Start, roce_port: u16) -> Frame<'a> {
         if start == Start::Ethernet
-            && let Some((ethernet, ip, udp)) = read_usual(bytes, roce_port)
+            && let Some(frame) = Self::parse_roce(bytes, true, roce_port)
         {
-            return Frame {
-                bytes,
-                ethernet: Some(ethernet),
-                ip: Some(ip),
-                content: Content::Roce(Roce::in_datagram(bytes, Some(ip), udp)),
-            };
+            return frame;
         }
         Self::parse_any(bytes, start, roce_port)
+    }
+
+    /// As [`Self::parse`], but only for an Ethernet frame with RoCE v2 in this version of IP, and
+    /// with no fragment, option or extension. It calls nothing, so its fields can stay in registers.
+    #[inline(always)]
+    pub fn parse_roce(bytes: &'a [u8], v4: bool, roce_port: u16) -> Option<Frame<'a>> {
+        let (ethernet, offset) = read_link(bytes).ok()?;
+        let ip = match EtherType(ethernet.ether_type) {
+            EtherType::IPV4 if v4 => read_ipv4(bytes, offset)?.0,
+            EtherType::IPV6 if !v4 => read_ipv6(bytes, offset)?,
+            _ => return None,
+        };
+        (!ip.has_options() && !ip.fragment && ip.protocol == IpNumber::UDP.0).then_some(())?;
+        let udp = read_udp(bytes, ip.offset + ip.header_len)?;
+        (udp.destination_port == roce_port).then_some(Frame {
+            bytes,
+            ethernet: Some(ethernet),
+            ip: Some(ip),
+            content: Content::Roce(Roce::in_datagram(bytes, Some(ip), udp)),
+        })
     }
 
     #[inline(never)]
@@ -63,22 +78,9 @@ impl<'a> Frame<'a> {
 
     #[inline(always)]
     fn read_ethernet(&mut self, roce_port: u16) -> Result<Content<'a>, &'static str> {
-        let header = Ethernet2HeaderSlice::from_slice(self.bytes).map_err(|_| "Ethernet")?;
-        let (mut ether_type, mut offset, mut vlans) =
-            (header.ether_type().0, header.slice().len(), Vlans::NONE);
-        while Vlan::TPIDS.map(|tpid| tpid == ether_type) != [false; 3] {
-            let &[a, b, c, d] = self.bytes[offset..].first_chunk().ok_or("VLAN")?;
-            vlans = vlans
-                .with(Vlan {
-                    tpid: ether_type,
-                    tci: u16::from_be_bytes([a, b]),
-                })
-                .ok_or("VLAN")?;
-            ether_type = u16::from_be_bytes([c, d]);
-            offset += Vlan::LEN;
-        }
-        self.ethernet = Some(ethernet_of(&header, vlans, ether_type));
-        match EtherType(ether_type) {
+        let (ethernet, offset) = read_link(self.bytes)?;
+        self.ethernet = Some(ethernet);
+        match EtherType(ethernet.ether_type) {
             EtherType::IPV4 => self.read_ip(offset, true, roce_port),
             EtherType::IPV6 => self.read_ip(offset, false, roce_port),
             EtherType::ARP => read_arp(&self.bytes[offset..])
@@ -150,30 +152,32 @@ impl<'a> Roce<'a> {
     }
 }
 
-/// RoCE in untagged IPv4, read in a straight line so that its fields stay in registers.
+/// The Ethernet header, and its length with the VLAN tags.
 #[inline(always)]
-fn read_usual(frame: &[u8], roce_port: u16) -> Option<(Ethernet, Ip, Udp)> {
-    let header = Ethernet2HeaderSlice::from_slice(frame)
-        .ok()
-        .filter(|header| header.ether_type() == EtherType::IPV4)?;
-    let (ip, _) = read_ipv4(frame, header.slice().len())
-        .filter(|(ip, _)| !ip.fragment && ip.protocol == IpNumber::UDP.0)?;
-    let udp = read_udp(frame, ip.offset + ip.header_len)?;
-    (udp.destination_port == roce_port).then_some((
-        ethernet_of(&header, Vlans::NONE, EtherType::IPV4.0),
-        ip,
-        udp,
-    ))
-}
-
-#[inline(always)]
-fn ethernet_of(header: &Ethernet2HeaderSlice<'_>, vlans: Vlans, ether_type: u16) -> Ethernet {
-    Ethernet {
+fn read_link(frame: &[u8]) -> Result<(Ethernet, usize), &'static str> {
+    let header = Ethernet2HeaderSlice::from_slice(frame).map_err(|_| "Ethernet")?;
+    let (mut ether_type, mut offset, mut vlans) =
+        (header.ether_type().0, header.slice().len(), Vlans::NONE);
+    while ether_type != EtherType::IPV4.0
+        && Vlan::TPIDS.map(|tpid| tpid == ether_type) != [false; 3]
+    {
+        let &[a, b, c, d] = frame[offset..].first_chunk().ok_or("VLAN")?;
+        vlans = vlans
+            .with(Vlan {
+                tpid: ether_type,
+                tci: u16::from_be_bytes([a, b]),
+            })
+            .ok_or("VLAN")?;
+        ether_type = u16::from_be_bytes([c, d]);
+        offset += Vlan::LEN;
+    }
+    let ethernet = Ethernet {
         destination: Mac(header.destination()),
         source: Mac(header.source()),
         vlans,
         ether_type,
-    }
+    };
+    Ok((ethernet, offset))
 }
 
 #[inline(always)]
@@ -210,6 +214,7 @@ fn read_ipv4(frame: &[u8], offset: usize) -> Option<(Ip, bool)> {
     Some((ip, header.fragments_offset().value() != 0))
 }
 
+#[inline(always)]
 fn read_ipv6(frame: &[u8], offset: usize) -> Option<Ip> {
     let header = Ipv6HeaderSlice::from_slice(&frame[offset..]).ok()?;
     Some(Ip {
