@@ -3,6 +3,7 @@
 
 mod callers;
 mod flag;
+mod nap;
 mod realtime;
 mod simulated;
 mod spin;

@@ -11,13 +11,12 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::Flag;
+use super::nap::Naps;
 use super::spin::Spin;
 use super::wakeup::{Alarm, Wakeup};
 use crate::Node;
 use crate::sync::{Mutex, MutexGuard, unpoisoned};
 
-/// How long after a caller's last poll the thread takes over, give or take as much again.
-const NAP: Duration = Duration::from_millis(1);
 const FAILING_LINK_PAUSE: Duration = Duration::from_secs(1);
 /// How long one round of searches for neighbours waits for answers.
 const SEARCH_TIMEOUT: Duration = Duration::from_millis(50);
@@ -208,7 +207,8 @@ impl<N: Node> Shared<N> {
             locked.node.port().with_link(|link| link.set_watched(false));
             if self.wakeup.is_polled() {
                 drop(locked);
-                (self.wakeup).nap_while_polled(|| _ = self.sleep([None; 2], Some(NAP)));
+                let mut naps = Naps::begin();
+                (self.wakeup).nap_while_polled(|| _ = self.sleep([None; 2], Some(naps.next())));
                 locked = self.locked.lock();
             }
             if locked.is_stopping {
