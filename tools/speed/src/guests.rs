@@ -102,21 +102,13 @@ pub fn measure(name: Option<&str>, table: &mut Table) -> Result<()> {
         output(&mut lab.command("up 2"))?;
     }
     let run = format!(
-        "env TMPDIR=/run {} run --quiet --iface eth0",
+        "env TMPDIR=/run {} run --quiet --iface eth0 --",
         program("softroce")?.display()
     );
-    let [bandwidth, latency, single, rxe_bandwidth, rxe_latency] = table.repeat(|| {
-        let single = || {
-            lab.perftest(
-                &format!("{run} --no-offload --"),
-                "ib_write_bw -n 1000 -t 16 --report_gbits",
-                3,
-            )
-        };
-        let ([bandwidth, latency], single) =
-            lab.without_rxe(|| Ok((lab.figures(&format!("{run} --"))?, single()?)))?;
+    let [bandwidth, latency, rxe_bandwidth, rxe_latency] = table.repeat(|| {
+        let [bandwidth, latency] = lab.without_rxe(|| lab.figures(&run))?;
         let [rxe_bandwidth, rxe_latency] = lab.figures("")?;
-        Ok([bandwidth, latency, single, rxe_bandwidth, rxe_latency])
+        Ok([bandwidth, latency, rxe_bandwidth, rxe_latency])
     })?;
     table.add(
         "`ib_write_bw`, emulated guests",
@@ -124,13 +116,6 @@ pub fn measure(name: Option<&str>, table: &mut Table) -> Result<()> {
         &bandwidth,
         ("rxe", &rxe_bandwidth),
         Target::AtLeast(2.0),
-    );
-    table.add(
-        "The same with `--no-offload`",
-        "Gb/s",
-        &single,
-        ("rxe", &rxe_bandwidth),
-        Target::None,
     );
     table.add(
         "`ib_send_lat`, emulated guests",
