@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use softroce_analysis::capture::{PcapWriter, Record};
 use softroce_proto::wire::{
-    Aeth, Coalesced, Credits, Envelope, Headers, Opcode, Position, Psn, Qpn, Reth, Start, Syndrome,
+    Aeth, Credits, Envelope, Headers, Opcode, Position, Psn, Qpn, Reth, Run, Start, Syndrome,
 };
 
 const CLIENT: [u8; 4] = [198, 18, 0, 2];
@@ -88,7 +88,9 @@ pub fn joined_writes(messages: u32) -> impl Iterator<Item = Vec<u8>> {
             ))
         };
         let mut joined = frame(1);
-        let run = Coalesced::beginning_with(&joined).expect("its headers are plain");
+        let run = Run::beginning_with(&joined)
+            .expect("its headers are plain")
+            .headers;
         (2..last).for_each(|step| joined.extend(&frame(step)[run.headers_len()..]));
         run.write_joined_headers(&frame(1), joined.len(), &mut joined[..run.headers_len()]);
         [

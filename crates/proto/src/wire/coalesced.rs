@@ -98,30 +98,6 @@ impl Coalesced {
         &self.ip
     }
 
-    /// The run of segments that `first` could begin: it has plain, right headers and a BTH.
-    pub fn beginning_with(first: &[u8]) -> Option<Self> {
-        let mut run = Self::parse(first, NonZeroUsize::MAX)?;
-        run.segment_len = first.len().checked_sub(run.headers_len())?;
-        let is_plain = run.udp - run.ip.offset == Ip::plain_header_len(run.ip.v4)
-            && run.headers_len() <= Self::MAX_HEADERS_LEN;
-        (is_plain && run.is_continued(first, 0, first)).then_some(run)
-    }
-
-    /// Whether splitting would give `frame` as the segment with this number, bar the UDP checksum.
-    /// It must be for the same queue pair, since a kernel filter sees only the first BTH.
-    pub fn is_continued(&self, first: &[u8], number: u16, frame: &[u8]) -> bool {
-        let len = self.headers_len();
-        if !(len + Bth::LEN..=first.len()).contains(&frame.len()) {
-            return false;
-        }
-        let mut headers = [0; Self::MAX_HEADERS_LEN];
-        headers[..len].copy_from_slice(&first[..len]);
-        self.mend(&mut headers, frame.len(), number);
-        put(&mut headers, self.udp + 6, 0);
-        let qpn = len + 5..len + 8;
-        headers[..len] == frame[..len] && first[qpn.clone()] == frame[qpn]
-    }
-
     /// The headers of a joined frame of `len` bytes. Its UDP checksum is the sum of the
     /// pseudo-header, which is what an offload starts from.
     pub fn write_joined_headers(&self, first: &[u8], len: usize, headers: &mut [u8]) {
@@ -137,20 +113,121 @@ impl Coalesced {
     /// Sets the lengths and the IP ID in the headers of a segment of `len` bytes.
     #[inline]
     fn mend(&self, segment: &mut [u8], len: usize, number: u16) {
-        put(segment, self.udp + 4, (len - self.udp) as u16);
-        let ip_len = len - self.ip.offset;
-        let header = &mut segment[self.ip.offset..self.udp];
+        self.for_varying(len, number, |at, value| put(segment, at, value));
+    }
+
+    /// Gives the place and the value of each field that differs from segment to segment.
+    #[inline(always)]
+    fn for_varying(&self, len: usize, number: u16, mut field: impl FnMut(usize, u16)) {
+        field(self.udp + 4, (len - self.udp) as u16);
+        let (ip, ip_len) = (self.ip.offset, len - self.ip.offset);
         if self.ip.v4 {
             let (len, id) = (ip_len as u16, self.ip.id.wrapping_add(number));
-            put(header, 2, len);
-            put(header, 4, id);
-            put(
-                header,
-                10,
-                checksum_of(self.ip_sum + u32::from(len) + u32::from(id)),
-            );
+            field(ip + 2, len);
+            field(ip + 4, id);
+            let sum = self.ip_sum + u32::from(len) + u32::from(id);
+            field(ip + 10, checksum_of(sum));
         } else {
-            put(header, 4, (ip_len - Ip::plain_header_len(false)) as u16);
+            field(ip + 4, (ip_len - Ip::plain_header_len(false)) as u16);
+        }
+    }
+}
+
+/// The longest headers and a BTH's QPN, in whole words.
+type Head = [u8; (Coalesced::MAX_HEADERS_LEN + 8).next_multiple_of(8)];
+
+/// Frames that could be joined, known by the first.
+#[derive(Debug)]
+pub struct Run {
+    pub headers: Coalesced,
+    first: Head,
+    /// The bits of it that every other must have too.
+    fixed: Head,
+}
+
+impl Run {
+    /// `None` unless `first` has plain, right headers and a BTH.
+    pub fn beginning_with(first: &[u8]) -> Option<Run> {
+        let mut headers = Coalesced::parse(first, NonZeroUsize::MAX)?;
+        let len = headers.headers_len();
+        headers.segment_len = first.len().checked_sub(len)?;
+        let is_plain = headers.udp - headers.ip.offset == Ip::plain_header_len(headers.ip.v4);
+        if !is_plain || len > Coalesced::MAX_HEADERS_LEN {
+            return None;
+        }
+        let mut fixed = [0; _];
+        fixed[..len].fill(u8::MAX);
+        headers.for_varying(first.len(), 0, |at, _| put(&mut fixed, at, 0));
+        // A kernel filter sees only the first BTH, so all must be for one queue pair.
+        fixed[len + 5..len + 8].fill(u8::MAX);
+        let mut start = padded(first);
+        put(&mut start, headers.udp + 6, 0);
+        let run = Run {
+            headers,
+            first: start,
+            fixed,
+        };
+        run.is_continued(0, first).then_some(run)
+    }
+
+    /// Whether splitting would give `frame` as the segment with this number, bar the UDP checksum.
+    #[inline]
+    pub fn is_continued(&self, number: u16, frame: &[u8]) -> bool {
+        let len = self.headers.headers_len();
+        if !(len + Bth::LEN..=len + self.headers.segment_len).contains(&frame.len()) {
+            return false;
+        }
+        let odd_bits = |head: &Head| {
+            let words = words(head).zip(words(&self.first)).zip(words(&self.fixed));
+            words.fold(0, |odd, ((own, first), bits)| odd | (own ^ first) & bits)
+        };
+        let mut is_alike =
+            (frame.first_chunk()).map_or_else(|| odd_bits(&padded(frame)), odd_bits) == 0;
+        self.headers.for_varying(frame.len(), number, |at, value| {
+            is_alike &= frame[at..at + 2] == value.to_be_bytes();
+        });
+        is_alike
+    }
+}
+
+#[inline(always)]
+fn words(head: &Head) -> impl Iterator<Item = u64> {
+    head.as_chunks().0.iter().copied().map(u64::from_ne_bytes)
+}
+
+fn padded(frame: &[u8]) -> Head {
+    let mut head: Head = [0; _];
+    let len = frame.len().min(head.len());
+    head[..len].copy_from_slice(&frame[..len]);
+    head
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::{Envelope, Headers, Opcode, Psn, Qpn};
+
+    #[test]
+    fn a_run_takes_no_frame_with_other_headers_or_another_qpn() {
+        for address in [[198, 18, 0, 1].into(), [0xfd; 16].into()] {
+            let frame = |ip_id, len| {
+                let headers = Headers::new(Opcode::WRITE_MIDDLE, Qpn::new(7), Psn::new(0));
+                let mut envelope = Envelope::between(address, address);
+                envelope.ip_id = ip_id;
+                envelope.frame(&headers.with_payload(&vec![0; len]))
+            };
+            let run = Run::beginning_with(&frame(0xfffe, 256)).unwrap();
+            let bth = run.headers.headers_len();
+            assert!(!run.is_continued(3, &frame(1, 260)));
+            for next in [frame(1, 256), frame(1, 0)] {
+                assert!(run.is_continued(3, &next));
+                for at in 0..next.len() {
+                    let mut changed = next.clone();
+                    changed[at] ^= 0x10;
+                    let matters = at < bth || (bth + 5..bth + 8).contains(&at);
+                    assert_eq!(run.is_continued(3, &changed), !matters, "byte {at}");
+                }
+            }
         }
     }
 }

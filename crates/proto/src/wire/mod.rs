@@ -18,7 +18,7 @@ mod tests;
 
 pub use address::{Gid, Mac, Vlan, Vlans};
 pub use aeth::{Aeth, Credits, Nak, RnrTimer, Syndrome};
-pub use coalesced::Coalesced;
+pub use coalesced::{Coalesced, Run};
 pub use envelope::{Envelope, Template, ipv4_checksum, source_port};
 pub use fields::{Field, fields, spaced_hex};
 pub use frame::{Arp, Content, Ethernet, Frame, Icmp, Ip, Roce, Start, Tcp, Udp};

@@ -6,8 +6,7 @@ use super::{check, feed, named};
 use crate::diagnose::{Analyser, Observation, Options};
 use crate::rules::{Rule, Severity, Status};
 use crate::wire::{
-    Coalesced, Deth, Mac, Mtu, Nak, Opcode, Operation, Psn, Qpn, RnrTimer, Start, Syndrome,
-    Transport,
+    Deth, Mac, Mtu, Nak, Opcode, Operation, Psn, Qpn, RnrTimer, Run, Start, Syndrome, Transport,
 };
 
 fn wrong_key(request: &mut Request) {
@@ -335,7 +334,7 @@ fn a_snap_length_does_not_make_joined_packets_one_that_is_too_long() {
     let mut script = Script::new();
     script.writes(0..8);
     let first = script.frames[0].clone();
-    let run = Coalesced::beginning_with(&first).unwrap();
+    let run = Run::beginning_with(&first).unwrap().headers;
     let (mut joined, wire_len) = (first.clone(), 20_000);
     run.write_joined_headers(&first, wire_len, &mut joined[..run.headers_len()]);
     let mut analyser = Analyser::new(Options::default());

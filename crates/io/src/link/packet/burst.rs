@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 
 use super::coalesced::{OFFLOAD_HEADER_LEN, segmentation_header, single_header};
 use crate::link::sys::{self, SEND_BURST};
-use crate::wire::Coalesced;
+use crate::wire::{Coalesced, Run};
 
 /// Kernels before 6.11 split no more.
 const MAX_SEGMENTS: usize = 64;
@@ -79,16 +79,15 @@ impl Message {
         let [first, second, ..] = frames else {
             return None;
         };
-        let run = (second.len() <= first.len()).then(|| Coalesced::beginning_with(first))??;
-        if !run.is_continued(first, 1, second) || !may_join(first, &run) {
+        let run = (second.len() <= first.len()).then(|| Run::beginning_with(first))??;
+        if !run.is_continued(1, second) || !may_join(first, &run.headers) {
             return None;
         }
-        let shared = run.headers_len();
+        let shared = run.headers.headers_len();
         let (mut count, mut len) = (2, first.len() + second.len() - shared);
         for pair in frames.windows(2).take(MAX_SEGMENTS - 1).skip(1) {
             // Only the last may be shorter.
-            let is_next =
-                pair[0].len() == first.len() && run.is_continued(first, count as u16, pair[1]);
+            let is_next = pair[0].len() == first.len() && run.is_continued(count as u16, pair[1]);
             if !is_next || len + pair[1].len() - shared > MAX_JOINED_LEN {
                 break;
             }
@@ -104,7 +103,7 @@ impl Message {
         }
         let offloads = segmentation_header(shared, first.len() - shared);
         let mut message = Message::new(offloads, shared, count);
-        run.write_joined_headers(
+        run.headers.write_joined_headers(
             first,
             len,
             &mut message.head[OFFLOAD_HEADER_LEN..][..shared],

@@ -72,6 +72,7 @@ impl Uplink {
     }
 
     /// Whether a frame that we send stays on this host.
+    #[inline(always)]
     fn is_local(&self, frame: &[u8]) -> bool {
         match self {
             Uplink::None => true,
