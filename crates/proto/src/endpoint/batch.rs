@@ -65,6 +65,13 @@ impl Batch {
             .map(|range| &mut self.bytes[range.clone()])
     }
 
+    #[inline]
+    pub fn change_newest(&mut self, count: usize, mut change: impl FnMut(&mut [u8])) {
+        for index in self.frames.len() - count..self.frames.len() {
+            change(&mut self.bytes[self.frames[index].clone()]);
+        }
+    }
+
     /// Takes back the newest frame.
     pub fn pop(&mut self) {
         self.frames.pop_back();

@@ -184,12 +184,28 @@ impl Template {
         self.ip_offset + self.layout.bth_offset
     }
 
-    /// Writes all that comes before the BTH in `frame`, which has its full length.
+    /// The same as [`Self::write_headers`], but quicker, since it may write over the packet's place.
     #[inline]
+    pub fn begin(&self, frame: &mut [u8], ip_id: u16, source_port: u16) {
+        match frame.first_chunk_mut() {
+            Some(start) => {
+                *start = self.bytes;
+                self.write_varying(frame, ip_id, source_port);
+            }
+            None => self.write_headers(frame, ip_id, source_port),
+        }
+    }
+
+    /// Writes all that comes before the BTH in `frame`, which has its full length.
     pub fn write_headers(&self, frame: &mut [u8], ip_id: u16, source_port: u16) {
+        frame[..self.bth_offset()].copy_from_slice(&self.bytes[..self.bth_offset()]);
+        self.write_varying(frame, ip_id, source_port);
+    }
+
+    #[inline(always)]
+    fn write_varying(&self, frame: &mut [u8], ip_id: u16, source_port: u16) {
         let (ip, udp) = (self.ip_offset, self.bth_offset() - Udp::LEN);
         let udp_len = (frame.len() - udp) as u16;
-        frame[..udp + Udp::LEN].copy_from_slice(&self.bytes[..udp + Udp::LEN]);
         put(frame, udp, source_port);
         put(frame, udp + 4, udp_len);
         if self.layout.ipv4 {

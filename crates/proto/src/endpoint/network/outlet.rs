@@ -97,6 +97,9 @@ impl Outbox for Outlet<'_> {
 
     fn reserve_series(&mut self, route: &Route, series: Series, mtu: usize) -> Option<&mut [u8]> {
         let (len, egress) = (Bth::LEN + mtu, self.find_egress(route.destination));
+        if egress == Egress::Link {
+            return self.network.framer.reserve_series(route, series, mtu);
+        }
         let is_direct = egress == Egress::Direct;
         let direct =
             (self.direct.as_mut()).filter(|direct| is_direct && direct.fits(route, len))?;
