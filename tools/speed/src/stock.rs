@@ -123,7 +123,7 @@ pub fn on_one_host(network: &Network, table: &mut Table) -> Result<()> {
 
 pub fn across_veth(network: &Network, table: &mut Table) -> Result<()> {
     const SIZE: u64 = 64 << 10;
-    let write = |test| bandwidth(network, Route::Veth, test, SIZE, BYTES / 4);
+    let write = |test| bandwidth(network, Route::Veth, test, SIZE, BYTES);
     let [large, small, tcp, send_lat, write_lat, tcp_lat] = table.repeat(|| {
         Ok([
             write("ib_write_bw -m 4096")?,
