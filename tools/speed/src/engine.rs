@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use softroce::verbs::{Access, Mtu, Transport};
-use softroce_io::link::{Batch, prefetch};
+use softroce_io::link::{Batch, prefetch_frame};
+use softroce_proto::endpoint::Upcoming;
 use softroce_proto::endpoint::framer::{Framer, unwrap};
 use softroce_proto::rules::framing::Arrival;
 use softroce_proto::transport::Outcome;
@@ -116,10 +117,9 @@ impl Work {
             let start = Instant::now();
             let mut frames = self.frames.iter().enumerate().peekable();
             while let Some((index, bytes)) = frames.next() {
-                // As the packet ring does.
-                if let Some((_, next)) = frames.peek() {
-                    prefetch(next.as_ptr(), next.len());
-                }
+                // In two parts, as on the packet ring.
+                let upcoming =
+                    (frames.peek()).and_then(|(_, next)| prefetch_frame(next.as_ptr(), next.len()));
                 let frame = Frame::parse(bytes, Start::Ethernet, ROCE_PORT);
                 let arrival = Arrival {
                     own_mac: None,
@@ -128,6 +128,7 @@ impl Work {
                 let (path, packet) = unwrap(&frame, frame.roce().context("no RoCE")?, &arrival)
                     .ok()
                     .context("a bad frame")?;
+                upcoming.into_iter().for_each(Upcoming::fetch);
                 ensure!(
                     engine.handle_packet(Duration::ZERO, &path, packet).outcome
                         == Outcome::Executed,

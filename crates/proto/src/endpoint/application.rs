@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::events::{Seen, wall_time};
 use super::faults::Mark;
 use super::framer::{self, Framer, Hop};
-use super::{Endpoint, PacketOutbox, Received};
+use super::{Endpoint, PacketOutbox, Received, Upcoming};
 use crate::connect::cm::Refusal;
 use crate::connect::spec::Direction;
 use crate::rules::Violation;
@@ -184,7 +184,10 @@ pub trait Application: Sized {
             wire_len: received.cut_from.unwrap_or(frame.bytes.len()),
         };
         let mut judged = match framer::unwrap(frame, roce, &arrival) {
-            Ok((path, bytes)) => execute(self, now, &path, Parts::whole(bytes), mark),
+            Ok((path, bytes)) => {
+                received.upcoming.into_iter().for_each(Upcoming::fetch);
+                execute(self, now, &path, Parts::whole(bytes), mark)
+            }
             Err(violation) => {
                 let unknown = IpAddr::from([0; 4]);
                 Judged {

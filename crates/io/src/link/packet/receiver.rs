@@ -121,27 +121,29 @@ impl Unpacker {
         let offloads = Offloads::before(slot.bytes, slot.frame_start);
         let time = UNIX_EPOCH + Duration::new(slot.header.tp_sec.into(), slot.header.tp_nsec);
         self.untold += slot.lost_before;
+        let upcoming = slot.upcoming;
         let (frame, missing) = frame_of(socket, slot, &mut self.oversize);
         let (full_len, mut count) = (frame.len() + missing, 0);
-        let mut hand_over = |frame: &[u8], cut_from| {
+        let mut hand_over = |frame: &[u8], cut_from, upcoming| {
             if take(Received {
                 frame,
                 cut_from,
                 time,
                 checksum_offloaded: offloads.partial_checksum || offloads.segment_len.is_some(),
                 lost_before: self.untold,
+                upcoming,
             }) {
                 (count, self.untold) = (count + 1, 0);
             }
         };
         let segment_len = offloads.segment_len;
         match segment_len.and_then(|len| Coalesced::parse(frame, len)) {
-            None => hand_over(frame, (missing > 0).then_some(full_len)),
+            None => hand_over(frame, (missing > 0).then_some(full_len), upcoming),
             Some(coalesced) => {
                 self.has_had_joined = true;
                 let lost = coalesced.split(frame, full_len, |segment| {
-                    sys::prefetch(segment.as_ptr_range().end, segment.len());
-                    hand_over(segment, None);
+                    let next = sys::prefetch_frame(segment.as_ptr_range().end, segment.len());
+                    hand_over(segment, None, next);
                 });
                 self.lost += lost as u64;
                 self.untold += lost as u64;

@@ -3,6 +3,7 @@
 //! V3 would hand over frames only when a block is full or a timer ends, which delays every ACK.
 #![allow(unsafe_code)]
 
+use crate::endpoint::Upcoming;
 use crate::link::sys;
 
 use std::collections::VecDeque;
@@ -17,8 +18,6 @@ const BLOCK_LEN: usize = 256 * 1024;
 pub const SLOT_OVERHEAD: usize = 96;
 const CACHE_LINE: usize = 64;
 const HEADER_LEN: usize = size_of::<libc::tpacket2_hdr>();
-/// More would push the frame in hand out of the cache.
-const LONGEST_PREFETCH: usize = 4352;
 /// Slots given back at once. Fewer than any ring has.
 const RUN: usize = 32;
 
@@ -42,6 +41,7 @@ pub struct Slot<'a> {
     pub bytes: &'a mut [u8],
     pub frame_start: usize,
     pub lost_before: u64,
+    pub upcoming: Option<Upcoming>,
 }
 
 impl Ring {
@@ -113,13 +113,12 @@ impl Ring {
 
     /// The kernel wrote the frame on another core, or long ago.
     #[inline]
-    fn prefetch(&self, frame: u64) {
-        if let Some(header) = self.header(frame) {
-            let end = usize::from(header.tp_mac) + header.tp_snaplen as usize;
-            // Its status is written before the next system call or lock, which would wait for that.
-            sys::prefetch_to_write(self.slot(frame));
-            sys::prefetch(self.slot(frame), end.min(LONGEST_PREFETCH));
-        }
+    fn prefetch(&self, frame: u64) -> Option<Upcoming> {
+        let header = self.header(frame)?;
+        let end = usize::from(header.tp_mac) + header.tp_snaplen as usize;
+        // Its status is written before the next system call or lock, which would wait for that.
+        sys::prefetch_to_write(self.slot(frame));
+        sys::prefetch_frame(self.slot(frame), end)
     }
 
     /// When the frame that is next arrived, if it has.
@@ -145,9 +144,9 @@ impl Ring {
             let start = self.slot(self.next);
             let lost_before = self.take_gap(socket, header.tp_status, first);
             if self.next == first {
-                self.prefetch(first);
+                self.prefetch(first).into_iter().for_each(Upcoming::fetch);
             }
-            self.prefetch(self.next + 1);
+            let upcoming = self.prefetch(self.next + 1);
             // Even an empty slot is on a page of its own, which is cold.
             sys::prefetch(self.slot(self.next + 2), 1);
             let len = self.slot_len - HEADER_LEN;
@@ -158,6 +157,7 @@ impl Ring {
                 bytes,
                 frame_start: usize::from(header.tp_mac) - HEADER_LEN,
                 lost_before,
+                upcoming,
             });
             self.next += 1;
         }

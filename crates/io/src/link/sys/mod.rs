@@ -6,6 +6,7 @@ mod fork;
 
 pub use fork::{CloseOnFork, SocketMapping};
 
+use crate::endpoint::Upcoming;
 use rustix::net::sockopt;
 use std::io::{self, IoSlice};
 use std::mem::{MaybeUninit, size_of, size_of_val};
@@ -200,6 +201,19 @@ pub fn prefetch(start: *const u8, len: usize) {
     }
     #[cfg(not(target_arch = "x86_64"))]
     let _ = (start, len);
+}
+
+/// The same for the next frame, whose second half waits if it is long.
+#[inline]
+pub fn prefetch_frame(start: *const u8, len: usize) -> Option<Upcoming> {
+    const AT_ONCE: usize = 2176;
+    prefetch(start, len.min(AT_ONCE));
+    (len > AT_ONCE).then(|| Upcoming {
+        start: start.wrapping_add(AT_ONCE),
+        // More would push the frame in hand out of the cache.
+        len: AT_ONCE.min(len - AT_ONCE),
+        prefetch,
+    })
 }
 
 /// The same for one line, which is taken from the other cores.
