@@ -134,8 +134,9 @@ impl Flow {
         if let Some(admitted) = admitted {
             let meant = mended.as_ref().unwrap_or(packet);
             let open = facts.message.unwrap_or_default().after(meant);
-            // The length of a faulty packet that was cut may not be what it seems.
-            let is_unsure = mended.is_some() && packet.payload.len() < packet.payload_len;
+            // A faulty packet that was cut, or is not full, does not show how much was meant.
+            let is_unsure = mended.is_some()
+                && (packet.payload.len() < packet.payload_len || fills_no_mtu(meant));
             let is_known = packet.opcode().operation() != Operation::Reserved && !is_unsure;
             let (stream, setting) = self.stream_in(conditions);
             stream.follow_memory(
@@ -355,6 +356,11 @@ impl Flow {
             }
         }
     }
+}
+
+fn fills_no_mtu(packet: &Packet<'_>) -> bool {
+    let is_full = |mtu: &Mtu| mtu.bytes() as usize == packet.payload_len;
+    !packet.opcode().position().ends() && !Mtu::ALL.iter().any(is_full)
 }
 
 fn fits_lengths(packet: &Packet<'_>, facts: &Facts) -> bool {
