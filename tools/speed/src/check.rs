@@ -29,7 +29,10 @@ pub fn measure(table: &mut Table) -> Result<()> {
 }
 
 fn beside_tshark(path: &Path, table: &mut Table) -> Result<()> {
-    write_pcap(File::create(path)?, captures::writes(PACKETS, false))?;
+    let file = File::create(path)?;
+    write_pcap(&file, captures::writes(PACKETS, false))?;
+    // Writing it to the disk would take a core during the first round.
+    file.sync_all()?;
     let [ours, theirs] = table.repeat(|| {
         let times = [judge("check", path, "icrc_good", PACKETS)?, tshark(path)?];
         Ok(times.map(|milliseconds| f64::from(PACKETS) / milliseconds))
