@@ -268,7 +268,9 @@ impl Flow {
             .conventions
             .settle(self.stream.was_answered(), &mut judge);
         let sees_responses = self.params.shows_both_directions();
-        let fault = self.macs.settle(is_ignored, sees_responses, &mut judge);
+        let fault = self
+            .macs
+            .settle(is_ignored, sees_responses, &self.stream, &mut judge);
         let (stream, setting) = self.stream_in(conditions);
         stream.settle(fault, setting, &mut judge);
     }

@@ -3,18 +3,43 @@
 use super::findings::{Claim, Tally};
 use super::judge::Judge;
 use super::marks::Field;
+use super::stream::Stream;
 use super::{FindingKey, Place};
 use crate::rules::{Cause, Evidence, Rule, Severity, Violation};
-use crate::wire::{Ethernet, Ip, Mac};
+use crate::wire::{Ethernet, Ip, Mac, Psn};
 
 /// Those of one flow.
 #[derive(Debug, Default)]
 pub struct Macs {
-    has_frames: bool,
+    /// The destination of the newest frame.
+    newest: Option<Mac>,
     /// The one that the peer was heard from, if the frames have gone only to others.
     heard: Option<Mac>,
     /// What is said if nothing is ever answered.
     suspect: Option<Box<(Claim, Place)>>,
+    change: Option<Box<Change>>,
+}
+
+/// The newest change of destination. It may be a failover, so it counts only if the responses end.
+#[derive(Debug)]
+struct Change {
+    from: Mac,
+    to: Mac,
+    is_to_own: bool,
+    place: Place,
+    /// That of the first new request since.
+    psn: Psn,
+}
+
+impl Change {
+    fn claim(&self) -> Claim {
+        let (expected, actual) = (self.from, self.to);
+        let text = "the requests change their destination MAC, and none gets a response after that";
+        (Claim::new(Tally::Uncounted, text).severity(Severity::Warning))
+            .evidence(Violation::MacWrong { expected, actual }.evidence())
+            .causes(self.is_to_own.then(|| Cause::MacOwn.into()))
+            .remark("or else the responses took another path, which the capture lacks")
+    }
 }
 
 /// Why no receiver takes this frame.
@@ -32,7 +57,7 @@ impl Macs {
     /// Whether a frame to this MAC tells nothing new.
     #[inline(always)]
     pub fn is_routine(&self, destination: Mac) -> bool {
-        self.has_frames && self.heard != Some(destination)
+        self.newest == Some(destination) && self.heard != Some(destination)
     }
 
     /// Returns the finding about a frame that no receiver takes. `heard` gives the MAC that the
@@ -43,19 +68,29 @@ impl Macs {
         ethernet: &Ethernet,
         ip: &Ip,
         heard: impl FnOnce() -> Option<Mac>,
+        stream: &Stream,
         judge: &mut Judge<'_>,
     ) -> Option<FindingKey> {
         let destination = ethernet.destination;
-        if !std::mem::replace(&mut self.has_frames, true) {
-            self.heard = heard().filter(|heard| *heard != destination);
+        let before = self.newest.replace(destination);
+        if before != Some(destination) {
+            // If it is the one that was heard, the first copy was captured before a router.
+            let heard = before.map_or_else(heard, |_| self.heard);
+            self.heard = heard.filter(|heard| *heard != destination);
             let claim = self.suspicion(ethernet, ip);
             self.suspect = claim.map(|claim| Box::new((claim, judge.place)));
-        } else if self.heard == Some(destination) {
-            // The first copy was captured before a router.
-            (self.heard, self.suspect) = (None, None);
+            self.change = before.zip(stream.next_psn(None)).map(|(from, psn)| {
+                Box::new(Change {
+                    from,
+                    to: destination,
+                    is_to_own: destination == ethernet.source,
+                    place: judge.place,
+                    psn,
+                })
+            });
         }
         let cause = fault(ethernet, ip)?;
-        self.suspect = None;
+        (self.suspect, self.change) = (None, None);
         let claim = || {
             let mut claim = Claim::new(Tally::Share, "would not reach the peer");
             claim.evidence = Some(self.evidence("destination", destination));
@@ -113,14 +148,29 @@ impl Macs {
         &mut self,
         is_ignored: bool,
         sees_responses: bool,
+        stream: &Stream,
         judge: &mut Judge<'_>,
     ) -> Option<FindingKey> {
-        let Macs { suspect, heard, .. } = std::mem::take(self);
-        let (mut claim, place) = *suspect.filter(|_| is_ignored)?;
-        if !sees_responses && heard.is_none() {
-            claim = (claim.severity(Severity::Warning))
-                .remark("the capture may lack the other direction");
-        }
+        let Macs {
+            suspect,
+            heard,
+            change,
+            ..
+        } = std::mem::take(self);
+        let (claim, place) = match suspect.filter(|_| is_ignored).map(|suspect| *suspect) {
+            Some((claim, place)) if !sees_responses && heard.is_none() => {
+                let claim = claim.severity(Severity::Warning);
+                (
+                    claim.remark("the capture may lack the other direction"),
+                    place,
+                )
+            }
+            Some(suspect) => suspect,
+            None => {
+                let change = change.filter(|change| stream.is_unheard_from(change.psn))?;
+                (change.claim(), change.place)
+            }
+        };
         let mut judge = judge.back_at(place);
         judge
             .blame(Rule::MacWrong, None, || claim)

@@ -224,7 +224,7 @@ impl Watch {
                 self.surroundings
                     .mac_of(ip.destination, ethernet.destination)
             };
-            if let Some(key) = flow.macs.watch(ethernet, ip, heard, judge)
+            if let Some(key) = flow.macs.watch(ethernet, ip, heard, &flow.stream, judge)
                 && let Some(bth) = Bth::parse(stated.transport())
             {
                 flow.stream.presume(Some(key), bth.psn);

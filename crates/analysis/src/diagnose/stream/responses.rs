@@ -9,7 +9,7 @@ use crate::diagnose::findings::{Claim, Tally};
 use crate::diagnose::judge::Judge;
 use crate::rules::response::{self, Awaited};
 use crate::rules::{Cause, Check, Rule, Severity, Violation};
-use crate::wire::{Aeth, Mtu, Nak, Operation, Packet, Syndrome};
+use crate::wire::{Aeth, Mtu, Nak, Operation, Packet, Psn, Syndrome};
 
 #[derive(Debug, Default)]
 pub struct Responses {
@@ -19,6 +19,7 @@ pub struct Responses {
     /// How many were for the very next PSN, and how many for one nowhere near.
     one_beyond: u64,
     astray: u64,
+    strays: Option<Box<Strays>>,
     /// How many had another PSN than the one before. A sniffer's copies prove nothing.
     distinct: u64,
     newest: Option<At>,
@@ -27,7 +28,38 @@ pub struct Responses {
     pub next_response: Option<At>,
 }
 
+/// Positive responses in a row, each for another PSN that is nowhere near a request.
+#[derive(Debug)]
+struct Strays {
+    first: (Violation, Place),
+    count: u64,
+    /// The newest one's PSN, and the next request's by then.
+    newest: (At, At),
+}
+
+impl Strays {
+    /// Fewer may be left over from an earlier connection.
+    const ENOUGH: u64 = 3;
+}
+
 impl Responses {
+    /// One counts only after a new request, since a sniffer may have lost all that lay between.
+    #[cold]
+    fn take_stray(&mut self, at: At, next: At, first: (Violation, Place)) {
+        self.astray += 1;
+        let (count, newest) = (1, (at, next));
+        let strays = (self.strays).get_or_insert_with(|| {
+            Box::new(Strays {
+                first,
+                count,
+                newest,
+            })
+        });
+        if strays.newest.0 != at && strays.newest.1 != next {
+            (strays.count, strays.newest) = (strays.count + 1, newest);
+        }
+    }
+
     /// Whether a READ response with this PSN has left one out.
     #[inline(always)]
     pub fn is_passed_over_by(&self, at: At) -> bool {
@@ -108,13 +140,20 @@ impl Stream {
         };
         let is_near = (floor..next + FAR).contains(&at);
         if is_positive && (at >= next || !is_near) {
+            let unasked = Violation::ResponseUnasked {
+                next: psn_of(next),
+                actual: psn_of(at),
+            };
             self.responses.one_beyond += u64::from(at == next);
-            self.responses.astray += u64::from(!is_near);
-            if self.responses.count == 1 {
-                let (next, actual) = (psn_of(next), psn_of(at));
-                self.responses.first_unasked =
-                    Some((Violation::ResponseUnasked { next, actual }, place));
+            if !is_near {
+                self.responses.take_stray(at, next, (unasked, place));
             }
+            if self.responses.count == 1 {
+                self.responses.first_unasked = Some((unasked, place));
+            }
+        }
+        if is_near {
+            (self.responses.strays).take_if(|strays| strays.count < Strays::ENOUGH);
         }
         is_near
     }
@@ -206,6 +245,7 @@ impl Stream {
         {
             return;
         }
+        self.blame_strays(setting, judge);
         if let Some(beyond) = self
             .acked
             .map(|acked| acked - next)
@@ -213,6 +253,30 @@ impl Stream {
         {
             missed_by_capture(beyond as u64, &mut judge.back_at(self.responses.last));
         }
+    }
+
+    fn blame_strays(&self, setting: Setting<'_>, judge: &mut Judge<'_>) {
+        let strays = self.responses.strays.as_deref();
+        if let Some(strays) = strays.filter(|it| it.count >= Strays::ENOUGH && !setting.lossy) {
+            let (violation, place) = strays.first;
+            let count = self.responses.astray;
+            let text = format!("{count} responses are for PSNs that had not been sent");
+            let claim = Claim::new(Tally::Uncounted, text).evidence(violation.evidence());
+            blame_responder(Rule::ResponseUnasked, place, claim, setting, judge);
+        }
+    }
+
+    /// Whether the responses end before this request, and more followed than can be in flight.
+    pub fn is_unheard_from(&self, psn: Psn) -> bool {
+        const ENOUGH: usize = 3;
+        let from = self.at(psn);
+        let since = self
+            .history
+            .sent
+            .range(self.history.count_up_to(from - 1)..);
+        self.acked.is_some_and(|acked| acked <= from)
+            && self.last_at - from > 2 * self.losses.window as At
+            && since.filter(|sent| sent.needs_response).count() >= ENOUGH
     }
 
     /// Only if every response was for a PSN that had not been sent.

@@ -1,5 +1,7 @@
 //! The right party is blamed, and what the capture shows outranks what is inferred.
 
+use std::ops::Range;
+
 use super::scene::{ACK, Request};
 use super::script::Script;
 use super::{check, named};
@@ -203,6 +205,73 @@ fn an_impossible_mac_is_named_unless_it_works() {
         script.gives_as(severity, &[cause]);
         script.answer(ACK, 0).gives(&[]);
     }
+}
+
+/// WRITEs that are acknowledged one by one, with this error in the PSN.
+fn acknowledged(script: &mut Script, indexes: Range<u32>, error: u32) -> &mut Script {
+    indexes.fold(script, |script, index| {
+        script.writes([index]).answer(ACK, index + error)
+    })
+}
+
+#[test]
+fn a_mac_that_changes_is_named_if_the_responses_end_there() {
+    type Change = fn(&mut Vec<u8>);
+    let cases: [(Change, _); 2] = [
+        (|frame| frame[5] ^= 0x40, "mac.wrong"),
+        (|frame| frame.copy_within(6..12, 0), "mac.own"),
+    ];
+    for (change, cause) in cases {
+        let mut script = Script::new();
+        acknowledged(&mut script, 0..20, 0);
+        // These may still be in flight.
+        script
+            .writes([20])
+            .altered(change)
+            .writes([21])
+            .altered(change);
+        script.gives(&[]);
+        for index in 22..30 {
+            script.writes([index]).altered(change);
+        }
+        script.gives_as(Warning, &[cause]);
+        script.answer(ACK, 29).gives(&[]);
+    }
+}
+
+#[test]
+fn responses_that_go_astray_in_the_middle_of_a_flow_are_named() {
+    const FAR: u32 = 0x40_0000;
+    for start in [Script::new, Script::after_handshake] {
+        let mut script = start();
+        acknowledged(&mut script, 0..20, 0);
+        acknowledged(&mut script, 20..22, FAR);
+        acknowledged(&mut script, 22..30, 0);
+        acknowledged(&mut script, 30..32, FAR).gives(&[]);
+        acknowledged(&mut script, 32..33, FAR).gives_as(Error, &["response.unasked"]);
+        acknowledged(&mut script, 33..40, 0).gives_as(Error, &["response.unasked"]);
+
+        // The sniffer has lost the requests from here on.
+        let mut script = start();
+        acknowledged(&mut script, 0..20, 0);
+        (FAR..FAR + 9)
+            .fold(&mut script, |script, index| script.answer(ACK, index))
+            .gives(&[]);
+    }
+}
+
+#[test]
+fn a_short_middle_is_one_mistake() {
+    let mut script = Script::after_handshake();
+    let (psn, rng) = (script.scene.client.psn, &mut fastrand::Rng::with_seed(1));
+    let mut packets = script.scene.message(Operation::Write, 0, 4000, psn, rng);
+    packets[1].payload.truncate(1000);
+    let report = packets.iter().fold(&mut script, Script::push).report();
+    let errors = report.findings.iter().filter(|it| it.severity == Error);
+    assert_eq!(
+        Vec::from_iter(errors.map(|it| it.rule.id())),
+        ["length.path-mtu"]
+    );
 }
 
 #[test]
