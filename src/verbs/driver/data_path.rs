@@ -96,8 +96,9 @@ impl Node for Driver {
         &mut self.port
     }
 
-    /// Sending takes longer than a spinning caller's reply to a lone message, so that message's ACK
-    /// waits for the next call, and then leaves behind the reply.
+    /// Sending a frame takes longer than a spinning caller's reply to a lone message, so that
+    /// message's ACK waits for the next call, and then leaves behind the reply. In shared memory it
+    /// costs little, and the peer takes it while the reply is made.
     fn turn(&mut self, will_spin: bool) -> bool {
         let (now, was_owing) = (self.now(), self.endpoint.wants_to_transmit());
         // The timers come after the frames, one of which may be the ACK that they wait for.
@@ -110,7 +111,8 @@ impl Node for Driver {
         }
         // A program that sees its queue pair fail may abort at once, so that NAK is never held.
         let has_failed = std::mem::take(&mut self.has_failed);
-        if will_spin && !has_failed && !was_owing && (1..=2).contains(&frames) {
+        let is_lone_frame = self.port.last_arrival.take().is_some() && (1..=2).contains(&frames);
+        if will_spin && !has_failed && !was_owing && is_lone_frame {
             self.endpoint.engine.settings_mut().posts_go_first = true;
             self.take_cm_events(now);
             self.take_events();
