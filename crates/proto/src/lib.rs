@@ -9,6 +9,7 @@
 //! | [`endpoint`] | All of these behind one data path, with next hops, faults and events. Start here |
 //! | [`target`] | An endpoint that serves the queue pairs which it is told of, or adopts |
 //! | [`pace`] | How long our own waits are in simulator time |
+//! | [`prefetch`] | Cache lines that the data path asks for ahead |
 //!
 //! A frame goes in with its time, and the responses come out when they are asked for:
 //!
@@ -33,6 +34,7 @@
 pub mod connect;
 pub mod endpoint;
 pub mod pace;
+pub mod prefetch;
 pub mod rules;
 pub mod sync;
 pub mod target;

@@ -6,9 +6,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use softroce::verbs::{Access, Mtu, Transport};
-use softroce_io::link::{Batch, prefetch_frame};
-use softroce_proto::endpoint::Upcoming;
+use softroce_io::link::Batch;
 use softroce_proto::endpoint::framer::{Framer, unwrap};
+use softroce_proto::prefetch::{Upcoming, prefetch_frame};
 use softroce_proto::rules::framing::Arrival;
 use softroce_proto::transport::Outcome;
 use softroce_proto::transport::memory::{Dense, Memory};

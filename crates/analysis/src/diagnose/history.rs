@@ -3,6 +3,8 @@
 //! The analyser and the recovery judge both rest on it. Judging by PSN and not by place in the file makes a sniffer's loss and reordering harmless.
 
 use std::collections::VecDeque;
+
+use softroce_proto::prefetch::prefetch;
 use std::hash::{Hash, Hasher};
 use std::time::Duration;
 
@@ -339,7 +341,13 @@ impl History {
     #[inline(always)]
     pub fn push(&mut self, sent: &Sent) -> &mut Sent {
         self.longest = self.longest.max(sent.len());
-        self.sent.push_back_mut(*sent)
+        let kept = self.sent.push_back_mut(*sent);
+        // The places ahead were last used a whole history ago, perhaps on another core.
+        prefetch(
+            std::ptr::from_ref(kept).wrapping_add(3).cast(),
+            size_of::<Sent>(),
+        );
+        kept
     }
 
     #[inline(always)]

@@ -22,8 +22,8 @@ const FIRST_BATCH: Size = Size {
 };
 /// Enough to pay for moving the analyser to the other core.
 const BATCH: Size = Size {
-    bytes: 2 << 20,
-    records: 4096,
+    bytes: 1 << 20,
+    records: 2048,
 };
 /// A turn usually comes sooner than a thread wakes up. Threads that sleep also end up on one core.
 const YIELDS: usize = 512;

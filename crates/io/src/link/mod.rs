@@ -37,8 +37,6 @@ pub use shared::{Claim, Executor, Mesh, Share, SharedLink, Tag, Uplink, Will};
 pub use softroce_proto::endpoint::stack::own_mac;
 pub use softroce_proto::endpoint::{Batch, Received};
 pub(crate) use sys::CloseOnFork;
-use sys::prefetch;
-pub use sys::prefetch_frame;
 pub use tap::TapLink;
 pub use tcp::KernelTcp;
 pub use udp::UdpLink;

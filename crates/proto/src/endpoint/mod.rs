@@ -41,6 +41,7 @@ pub use tally::{Rate, Tally};
 
 use crate::connect::cm;
 use crate::pace::Pace;
+use crate::prefetch::Upcoming;
 use crate::transport::{Engine, Settings};
 use crate::wire::{Content, Frame, PAUSE_ETHERTYPE, Start, Syndrome};
 
@@ -56,23 +57,6 @@ pub struct Received<'a> {
     /// How many frames we ourselves lost between the previous frame and this one.
     pub lost_before: u64,
     pub upcoming: Option<Upcoming>,
-}
-
-/// The part of the next frame that is fetched into the cache once this one's ICRC is computed.
-///
-/// A processor has only so many cache lines under way, and stands still if it is asked for more.
-#[derive(Clone, Copy, Debug)]
-pub struct Upcoming {
-    pub start: *const u8,
-    pub len: usize,
-    pub prefetch: fn(*const u8, usize),
-}
-
-impl Upcoming {
-    #[inline]
-    pub fn fetch(self) {
-        (self.prefetch)(self.start, self.len);
-    }
 }
 
 impl<'a> Received<'a> {

@@ -8,6 +8,7 @@ use std::time::{Duration, UNIX_EPOCH};
 
 use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, RecvFlags, SocketFlags, SocketType};
+use softroce_proto::prefetch::prefetch_frame;
 
 use super::coalesced::{self, OFFLOAD_HEADER_LEN, Offloads};
 use super::filter;
@@ -142,7 +143,7 @@ impl Unpacker {
             Some(coalesced) => {
                 self.has_had_joined = true;
                 let lost = coalesced.split(frame, full_len, |segment| {
-                    let next = sys::prefetch_frame(segment.as_ptr_range().end, segment.len());
+                    let next = prefetch_frame(segment.as_ptr_range().end, segment.len());
                     hand_over(segment, None, next);
                 });
                 self.lost += lost as u64;

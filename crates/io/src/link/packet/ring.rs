@@ -3,8 +3,8 @@
 //! V3 would hand over frames only when a block is full or a timer ends, which delays every ACK.
 #![allow(unsafe_code)]
 
-use crate::endpoint::Upcoming;
 use crate::link::sys;
+use softroce_proto::prefetch::{Upcoming, prefetch, prefetch_frame, prefetch_to_write};
 
 use std::collections::VecDeque;
 use std::os::fd::BorrowedFd;
@@ -117,8 +117,8 @@ impl Ring {
         let header = self.header(frame)?;
         let end = usize::from(header.tp_mac) + header.tp_snaplen as usize;
         // Its status is written before the next system call or lock, which would wait for that.
-        sys::prefetch_to_write(self.slot(frame));
-        sys::prefetch_frame(self.slot(frame), end)
+        prefetch_to_write(self.slot(frame));
+        prefetch_frame(self.slot(frame), end)
     }
 
     /// When the frame that is next arrived, if it has.
@@ -148,7 +148,7 @@ impl Ring {
             }
             let upcoming = self.prefetch(self.next + 1);
             // Even an empty slot is on a page of its own, which is cold.
-            sys::prefetch(self.slot(self.next + 2), 1);
+            prefetch(self.slot(self.next + 2), 1);
             let len = self.slot_len - HEADER_LEN;
             // SAFETY: the slot is ours, and this is the part after the shared status word.
             let bytes = unsafe { slice::from_raw_parts_mut(start.add(HEADER_LEN), len) };

@@ -2,12 +2,14 @@
 
 use std::net::IpAddr;
 
+use softroce_proto::prefetch::prefetch;
+
 use super::SharedLink;
 use super::record::{COUNT_AT, Kind, PATH_LEN, Record, SERIES_HEAD_LEN, path_of, split_packet};
 use super::ring::LONGEST_RECORD;
 use super::router::Addressee;
 use crate::endpoint::PacketOutbox;
-use crate::link::{ETHERNET_HEADER_LEN, Link, MAX_FRAMING_LEN, Packets, prefetch};
+use crate::link::{ETHERNET_HEADER_LEN, Link, MAX_FRAMING_LEN, Packets};
 use crate::transport::{Outbox, Parts, Path, Route, Series};
 use crate::wire::{Bth, Ip, Udp, icrc};
 

@@ -9,9 +9,10 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicU64, Ordering, fence};
 
 use rustix::fs::{self, MemfdFlags, SealFlags};
+use softroce_proto::prefetch::{prefetch, prefetch_to_write};
 
 use super::record::{Kind, SERIES_HEAD_LEN};
-use crate::link::sys::{SocketMapping, prefetch, prefetch_to_write};
+use crate::link::sys::SocketMapping;
 
 const CAPACITY: usize = 1 << 20;
 pub const LONGEST_RECORD: usize = u16::MAX as usize;

@@ -6,7 +6,6 @@ mod fork;
 
 pub use fork::{CloseOnFork, SocketMapping};
 
-use crate::endpoint::Upcoming;
 use rustix::net::sockopt;
 use std::io::{self, IoSlice};
 use std::mem::{MaybeUninit, size_of, size_of_val};
@@ -188,42 +187,4 @@ fn interface_request(name: &str) -> io::Result<libc::ifreq> {
     let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
     request.ifr_name = interface_name(name)?;
     Ok(request)
-}
-
-/// Starts to fetch these bytes into the cache, so that the wait overlaps with other work.
-#[inline]
-pub fn prefetch(start: *const u8, len: usize) {
-    #[cfg(target_arch = "x86_64")]
-    for line in (0..len).step_by(64).map(|it| start.wrapping_add(it)) {
-        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-        // SAFETY: a prefetch changes nothing, and never faults.
-        unsafe { _mm_prefetch::<_MM_HINT_T0>(line.cast()) };
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = (start, len);
-}
-
-/// The same for the next frame, whose second half waits if it is long.
-#[inline]
-pub fn prefetch_frame(start: *const u8, len: usize) -> Option<Upcoming> {
-    const AT_ONCE: usize = 2176;
-    prefetch(start, len.min(AT_ONCE));
-    (len > AT_ONCE).then(|| Upcoming {
-        start: start.wrapping_add(AT_ONCE),
-        // More would push the frame in hand out of the cache.
-        len: AT_ONCE.min(len - AT_ONCE),
-        prefetch,
-    })
-}
-
-/// The same for one line, which is taken from the other cores.
-#[inline]
-pub fn prefetch_to_write(line: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: as above.
-    unsafe {
-        std::arch::asm!("prefetchw [{}]", in(reg) line, options(nostack, readonly));
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    let _ = line;
 }

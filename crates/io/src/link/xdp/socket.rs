@@ -12,8 +12,9 @@ use std::{io, ptr, slice};
 use rustix::mm::{self, MapFlags, ProtFlags};
 use rustix::net::xdp::{self, SocketAddrXdp, SocketAddrXdpFlags as Flags, XdpDesc, XdpDescOptions};
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+use softroce_proto::prefetch::prefetch;
 
-use crate::link::{Received, sys};
+use crate::link::Received;
 use crate::sync::Mutex;
 
 /// The most that the kernel allows with pages of any size. A longer frame takes several.
@@ -257,7 +258,7 @@ impl Socket {
             let part = descriptor(next);
             next = next.wrapping_add(1);
             if let Some(ahead) = (next != end).then(|| descriptor(next)) {
-                sys::prefetch(start(ahead), LONGEST_PREFETCH.min(ahead.len as usize));
+                prefetch(start(ahead), LONGEST_PREFETCH.min(ahead.len as usize));
             }
             // SAFETY: the kernel has put these bytes into a chunk, which is ours until we give it back.
             let mut frame = unsafe { slice::from_raw_parts(start(part), part.len as usize) };
