@@ -3,6 +3,7 @@
 //! An error needs evidence that no loss, repetition or reordering, on the wire or in the
 //! sniffer, could have made. All else is a note.
 
+mod lately;
 mod losses;
 mod numbering;
 mod pairing;
@@ -68,6 +69,7 @@ pub struct Stream {
     first: Option<At>,
     /// The first PSN that no response has covered.
     acked: Option<At>,
+    lately: Option<lately::Lately>,
     last: Place,
     last_at: At,
     /// Retransmissions are under way, from this PSN.
@@ -199,12 +201,19 @@ impl Stream {
             Relation::Clash(index) => self.is_rerun(&sent, index, after_pause, setting.params),
             _ if is_outstanding => false,
             _ if after_pause => distance > FAR_AFTER_PAUSE,
-            _ => distance > FAR,
+            _ => distance > FAR && !(at < least && self.may_go_back_to(at)),
         };
         is_break.then_some(Break {
             is_ahead: at > most,
             after_pause,
         })
+    }
+
+    /// Whether a retransmission may begin or go on there. The very first PSN suggests a restart.
+    fn may_go_back_to(&self, at: At) -> bool {
+        (self.lately.as_ref()).is_some_and(|lately| at >= lately.unacknowledged)
+            && self.first.is_some_and(|first| at > first)
+            || (self.last_at..self.last_at + FAR_AFTER_PAUSE).contains(&at)
     }
 
     /// Judges what is still open, and begins again as if nothing had been seen.

@@ -1,6 +1,7 @@
 //! What a response says of the requests, and whether it is the right answer.
 
 use super::history::{At, Sent, possible, psn_of};
+use super::lately::Lately;
 use super::losses::missed_by_capture;
 use super::responder::blame_responder;
 use super::{FAR, Setting, Stream};
@@ -46,7 +47,6 @@ impl Responses {
     /// One counts only after a new request, since a sniffer may have lost all that lay between.
     #[cold]
     fn take_stray(&mut self, at: At, next: At, first: (Violation, Place)) {
-        self.astray += 1;
         let (count, newest) = (1, (at, next));
         let strays = (self.strays).get_or_insert_with(|| {
             Box::new(Strays {
@@ -145,7 +145,13 @@ impl Stream {
                 actual: psn_of(at),
             };
             self.responses.one_beyond += u64::from(at == next);
-            if !is_near {
+            self.responses.astray += u64::from(!is_near);
+            // With very much in flight, a right response is behind all that is remembered.
+            if !is_near
+                && self
+                    .acked
+                    .is_some_and(|acked| !(acked - FAR..next).contains(&at))
+            {
                 self.responses.take_stray(at, next, (unasked, place));
             }
             if self.responses.count == 1 {
@@ -163,6 +169,9 @@ impl Stream {
     fn cover(&mut self, end: At, judge: &mut Judge<'_>) {
         let in_flight = self.history.sent.len() - self.history.count_up_to(end - 1);
         self.losses.window = self.losses.window.max(in_flight as u64);
+        if let Some((before, now)) = self.acked.or(self.first).zip(judge.place.time) {
+            (self.lately.get_or_insert_with(|| Lately::new(before, now))).follow(before, now);
+        }
         self.acked = Some(self.acked.map_or(end, |acked| acked.max(end)));
         self.losses.recover(end - 1, judge);
         self.refusals.cover(end, judge);

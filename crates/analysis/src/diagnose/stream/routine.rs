@@ -40,6 +40,7 @@ impl Stream {
             // These only remember.
             history: _,
             acked: _,
+            lately: _,
             last: _,
             last_at: _,
             ids_vary: _,

@@ -260,6 +260,46 @@ fn responses_that_go_astray_in_the_middle_of_a_flow_are_named() {
     }
 }
 
+/// More PSNs than two requests of one connection usually lie apart.
+const MANY: u32 = 70_000;
+
+/// Twenty WRITEs, a READ that takes so many PSNs, and more WRITEs than are remembered.
+fn far_on(mut script: Script, acked: u32) -> (Script, u32) {
+    acknowledged(&mut script, 0..acked, 0).writes(acked..20);
+    script.send(Operation::Read, MANY * 1024, 20, |_| ());
+    let end = 20 + MANY + 2100;
+    script.writes(20 + MANY..end);
+    (script, end)
+}
+
+#[test]
+fn a_long_way_back_is_a_retransmission_if_its_ack_is_recent() {
+    let errors = |(index, age): (u32, u32)| {
+        let (mut script, mut end) = far_on(Script::after_handshake(), 20);
+        script.answer(ACK, end - 1);
+        for _ in 0..age {
+            script.wait(500).writes([end]).answer(ACK, end);
+            end += 1;
+        }
+        script.writes(index..index + 3).answer(ACK, end - 1);
+        Vec::from_iter(named(&script.report(), Error))
+    };
+    let restarted = vec!["psn.restarted"];
+    assert_eq!(
+        [(10, 0), (10, 6), (0, 0)].map(errors),
+        [vec![], restarted.clone(), restarted]
+    );
+}
+
+#[test]
+fn responses_that_lag_far_behind_are_not_astray() {
+    let (mut script, end) = far_on(Script::new(), 5);
+    for index in 0..9 {
+        script.writes([end + index]).answer(ACK, 5 + index);
+    }
+    script.gives(&[]);
+}
+
 #[test]
 fn a_short_middle_is_one_mistake() {
     let mut script = Script::after_handshake();
