@@ -3,12 +3,11 @@
 //! The analyser and the recovery judge both rest on it. Judging by PSN and not by place in the file makes a sniffer's loss and reordering harmless.
 
 use std::collections::VecDeque;
-
-use softroce_proto::prefetch::prefetch;
 use std::hash::{Hash, Hasher};
 use std::time::Duration;
 
 use rustc_hash::FxHasher;
+use softroce_proto::prefetch::prefetch;
 
 use super::stream::Seal;
 use crate::diagnose::FindingKey;
