@@ -17,7 +17,7 @@ pub struct Macs {
     heard: Option<Mac>,
     /// What is said if nothing is ever answered.
     suspect: Option<Box<(Claim, Place)>>,
-    change: Option<Box<Change>>,
+    change: Option<Change>,
 }
 
 /// The newest change of destination. It may be a failover, so it counts only if the responses end.
@@ -57,7 +57,7 @@ impl Macs {
     /// Whether a frame to this MAC tells nothing new.
     #[inline(always)]
     pub fn is_routine(&self, destination: Mac) -> bool {
-        self.newest == Some(destination) && self.heard != Some(destination)
+        self.newest == Some(destination)
     }
 
     /// Returns the finding about a frame that no receiver takes. `heard` gives the MAC that the
@@ -79,14 +79,12 @@ impl Macs {
             self.heard = heard.filter(|heard| *heard != destination);
             let claim = self.suspicion(ethernet, ip);
             self.suspect = claim.map(|claim| Box::new((claim, judge.place)));
-            self.change = before.zip(stream.next_psn(None)).map(|(from, psn)| {
-                Box::new(Change {
-                    from,
-                    to: destination,
-                    is_to_own: destination == ethernet.source,
-                    place: judge.place,
-                    psn,
-                })
+            self.change = before.zip(stream.next_psn(None)).map(|(from, psn)| Change {
+                from,
+                to: destination,
+                is_to_own: destination == ethernet.source,
+                place: judge.place,
+                psn,
             });
         }
         let cause = fault(ethernet, ip)?;

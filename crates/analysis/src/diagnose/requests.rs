@@ -359,8 +359,7 @@ impl Flow {
 }
 
 fn fills_no_mtu(packet: &Packet<'_>) -> bool {
-    let is_full = |mtu: &Mtu| mtu.bytes() as usize == packet.payload_len;
-    !packet.opcode().position().ends() && !Mtu::ALL.iter().any(is_full)
+    !packet.opcode().position().ends() && Mtu::from_bytes(packet.payload_len as u64).is_none()
 }
 
 fn fits_lengths(packet: &Packet<'_>, facts: &Facts) -> bool {
