@@ -1,6 +1,7 @@
 //! The responder's cost for each received frame. Its ring is filled while it is stopped, so the
 //! sender is not what is measured.
 
+use std::collections::HashMap;
 use std::fs;
 use std::hint::black_box;
 use std::thread::sleep;
@@ -22,11 +23,13 @@ const BACKLOG: u32 = 28_672;
 /// So many frames of one QP come in a row.
 const BURST: u32 = 16;
 /// One more comes first, and is not measured.
-const FILLS: u32 = 4;
+const FILLS: usize = 4;
 const FIRST_QPN: u32 = 0x10;
 /// Between the addresses to which the QPs write.
 const STRIDE: usize = 1 << 20;
 const PAUSE: Duration = Duration::from_millis(10);
+/// Longer than a ring takes to drain. Looking for ACKs meanwhile would take a core from one of two threads.
+const ACK_PAUSE: Duration = Duration::from_millis(40);
 
 /// A sender with one or more QPs, and the PSN that each has reached.
 struct Sender {
@@ -60,26 +63,51 @@ impl Sender {
         Ok(())
     }
 
-    /// When the last frame was acknowledged, by the kernel's time stamp. It sleeps meanwhile.
-    fn await_acks(&mut self) -> Result<SystemTime> {
-        let (start, last, mut times) = (Instant::now(), Psn::new(self.next - 1), Vec::new());
-        while times.len() < self.qps.len() {
+    /// Those of the last fill, until every frame has one. It sleeps meanwhile.
+    fn await_acks(&mut self, start: SystemTime) -> Result<Vec<Ack>> {
+        let each = BACKLOG / self.qps.len() as u32;
+        let (before, mut acks) = (Psn::new(self.next - each) - 1, Vec::<Ack>::new());
+        while acks.iter().filter(|ack| ack.frames == each).count() < self.qps.len() {
             ensure!(
-                start.elapsed() < Duration::from_secs(10),
+                start.elapsed()? < Duration::from_secs(10),
                 "an ACK is missing"
             );
-            sleep(PAUSE);
+            sleep(ACK_PAUSE);
             self.link.receive(usize::MAX, &mut |received| {
                 let frame = Frame::parse(received.frame, Start::Ethernet, ROCE_PORT);
                 let answer = frame.roce().and_then(|roce| roce.packet().ok());
-                let is_last = answer.is_some_and(|it| {
-                    it.psn() == last && it.headers.aeth.is_some_and(|aeth| aeth.syndrome.is_ack())
-                });
-                times.extend(is_last.then_some(received.time));
+                let ack =
+                    answer.filter(|it| it.headers.aeth.is_some_and(|it| it.syndrome.is_ack()));
+                acks.extend(ack.map(|ack| Ack {
+                    time: received.time.duration_since(start).unwrap_or_default(),
+                    qpn: ack.headers.bth.dest_qpn,
+                    frames: ack.psn().since(before),
+                }));
             })?;
         }
-        times.into_iter().max().context("there is no QP")
+        Ok(acks)
     }
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Ack {
+    /// Since the responder was continued, by the kernel's time stamp.
+    time: Duration,
+    qpn: Qpn,
+    /// How many of that QP's frames it covers.
+    frames: u32,
+}
+
+/// How long the first and the last QP took to finish, each with the frames of all that were then
+/// acknowledged. Only until the first is every thread at work.
+fn finishes(acks: &[Ack]) -> Option<[(Duration, u32); 2]> {
+    let each = acks.iter().map(|ack| ack.frames).max()?;
+    let ends = (acks.iter().filter(|ack| ack.frames == each)).map(|ack| ack.time);
+    Some([ends.clone().min()?, ends.max()?].map(|end| {
+        let until = acks.iter().filter(|ack| ack.time <= end);
+        let latest = HashMap::<_, _>::from_iter(until.map(|ack| (ack.qpn, ack.frames)));
+        (end, latest.values().sum())
+    }))
 }
 
 /// Of all threads of a process.
@@ -95,10 +123,13 @@ fn cpu_time(process: Pid) -> Result<Duration> {
 }
 
 /// Gives each thread of the data path a core, and the others the last one. The scheduler would
-/// often put a single one beside the reporter, and so flatter two.
-fn pin(process: Pid) -> Result<()> {
+/// often put a single one beside the reporter, and so flatter two. Each `turn` begins with the next
+/// core, since one may be slower than another for minutes.
+fn pin(process: Pid, turn: usize) -> Result<()> {
     let allowed = sched_getaffinity(None)?;
-    let cores = Vec::from_iter((0..CpuSet::MAX_CPU).filter(|core| allowed.is_set(*core)));
+    let mut cores = Vec::from_iter((0..CpuSet::MAX_CPU).filter(|core| allowed.is_set(*core)));
+    let first = turn % cores.len();
+    cores.rotate_left(first);
     let mut free = cores.iter();
     for thread in fs::read_dir(format!("/proc/{process}/task"))? {
         let (thread, mut set) = (thread?, CpuSet::new());
@@ -125,12 +156,15 @@ fn await_rest(process: Pid) -> Result<Duration> {
     }
 }
 
-fn per_frame(span: Duration) -> f64 {
-    span.as_secs_f64() * 1e9 / f64::from(FILLS * BACKLOG)
+/// In nanoseconds, of spans with their frames.
+fn per_frame(fills: impl Iterator<Item = (Duration, u32)>) -> f64 {
+    let (spans, frames): (Vec<_>, Vec<_>) = fills.unzip();
+    spans.iter().sum::<Duration>().as_secs_f64() * 1e9 / f64::from(frames.iter().sum::<u32>())
 }
 
-/// For each frame, in nanoseconds: the time until the last ACK, and the CPU time of all threads.
-fn drain(network: &Network, len: usize, qps: u32, threads: u32) -> Result<[f64; 2]> {
+/// For each frame, in nanoseconds: the time until the first QP has finished, that until the last
+/// has, and the CPU time of all threads.
+fn drain(network: &Network, len: usize, qps: u32, threads: u32) -> Result<[f64; 3]> {
     let (directory, mut sender) = (tempfile::tempdir()?, Sender::new(len, qps)?);
     let region = qps as usize * STRIDE;
     let mut options =
@@ -141,18 +175,19 @@ fn drain(network: &Network, len: usize, qps: u32, threads: u32) -> Result<[f64; 
     let spans = beside(network, directory.path(), &options, |process| {
         // Its threads start after its banner.
         await_rest(process)?;
-        let mut once = || -> Result<[Duration; 2]> {
+        let mut once = || -> Result<[(Duration, u32); 3]> {
             kill_process(process, Signal::STOP)?;
             waitpid(Some(process), WaitOptions::UNTRACED)?;
             sender.fill()?;
             let (used, start) = (cpu_time(process)?, SystemTime::now());
             kill_process(process, Signal::CONT)?;
-            let span = sender.await_acks()?.duration_since(start)?;
-            Ok([span, await_rest(process)? - used])
+            let [first, last] = finishes(&sender.await_acks(start)?).context("there is no QP")?;
+            Ok([first, last, (await_rest(process)? - used, BACKLOG)])
         };
         once()?;
-        pin(process)?;
-        (0..FILLS).map(|_| once()).collect::<Result<Vec<_>>>()
+        (0..FILLS)
+            .map(|turn| pin(process, turn).and_then(|()| once()))
+            .collect::<Result<Vec<_>>>()
     })?;
     let region = fs::read(directory.path().join("region"))?;
     let is_stored = |(part, frames): (&[u8], &Frames)| part.starts_with(&frames.payload);
@@ -160,7 +195,7 @@ fn drain(network: &Network, len: usize, qps: u32, threads: u32) -> Result<[f64; 
         region.chunks(STRIDE).zip(&sender.qps).all(is_stored),
         "the region holds other data"
     );
-    Ok([0, 1].map(|figure| per_frame(spans.iter().map(|it| it[figure]).sum())))
+    Ok([0, 1, 2].map(|figure| per_frame(spans.iter().map(|it| it[figure]))))
 }
 
 /// The same ring, with only a CRC and a copy for each frame.
@@ -180,13 +215,14 @@ fn drain_bare(network: &Network, len: usize) -> Result<f64> {
         Ok(start.elapsed())
     };
     once()?;
-    Ok(per_frame((0..FILLS).map(|_| once()).sum::<Result<_>>()?))
+    let spans = (0..FILLS).map(|_| once()).collect::<Result<Vec<_>>>()?;
+    Ok(per_frame(spans.into_iter().map(|span| (span, BACKLOG))))
 }
 
 pub fn measure(network: &Network, table: &mut Table) -> Result<()> {
     for len in [64, 1024, 4096] {
         let [ours, cpu, bare] = table.repeat(|| {
-            let [ours, cpu] = drain(network, len, 1, 1)?;
+            let [_, ours, cpu] = drain(network, len, 1, 1)?;
             Ok([ours, cpu, drain_bare(network, len)?])
         })?;
         let (work, beside) = (
@@ -203,10 +239,37 @@ pub fn measure(network: &Network, table: &mut Table) -> Result<()> {
         );
     }
     for (len, target) in [(1024, Target::None), (4096, Target::AtLeast(1.7))] {
-        let rate = |threads| drain(network, len, 4, threads).map(|[span, _]| 1e3 / span);
-        let [two, one] = table.repeat(|| Ok([rate(2)?, rate(1)?]))?;
+        let [two, one, two_to_the_end, one_to_the_end] = table.repeat(|| {
+            let (two, one) = (drain(network, len, 4, 2)?, drain(network, len, 4, 1)?);
+            Ok([two[0], one[0], two[1], one[1]].map(|span| 1e3 / span))
+        })?;
         let work = format!("Two threads, each with its own QPs, {len}-byte WRITEs");
         table.add(&work, "Mpps", &two, ("one thread", &one), target);
+        let (work, beside) = (
+            "The same until the slower has finished",
+            ("one thread", &*one_to_the_end),
+        );
+        table.add(work, "Mpps", &two_to_the_end, beside, Target::None);
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_finish_counts_only_what_the_slower_qp_has_had_acknowledged() {
+        let acks = [(1, 2, 40), (2, 3, 30), (3, 2, 100), (4, 3, 70), (5, 3, 100)];
+        let acks = acks.map(|(seconds, qpn, frames)| Ack {
+            time: Duration::from_secs(seconds),
+            qpn: Qpn::new(qpn),
+            frames,
+        });
+        let finishes = finishes(&acks).unwrap();
+        assert_eq!(
+            finishes.map(|(time, frames)| (time.as_secs(), frames)),
+            [(3, 130), (5, 200)]
+        );
+    }
 }
