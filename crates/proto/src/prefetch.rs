@@ -20,6 +20,15 @@ pub fn prefetch_to_write(line: *const u8) {
     branches::prefetch_write_data::<_, NEAREST>(line);
 }
 
+/// The same for where `count` items will be added to a list, but not those that are next.
+#[inline]
+pub fn prefetch_spare<T>(list: &[T], count: usize) {
+    let (end, len) = (list.as_ptr_range().end.cast::<u8>(), count * size_of::<T>());
+    for offset in (2 * len..3 * len).step_by(LINE) {
+        prefetch_to_write(end.wrapping_add(offset));
+    }
+}
+
 /// The same for the next frame, whose second half waits if it is long.
 #[inline]
 pub fn prefetch_frame(start: *const u8, len: usize) -> Option<Upcoming> {

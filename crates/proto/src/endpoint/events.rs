@@ -16,13 +16,15 @@ pub use super::notice::{Grade, Notice, Score};
 use super::setup::Setup;
 use super::{Judged, Judgement, Received};
 use crate::connect::spec::SenderSpec;
+use crate::prefetch::prefetch_spare;
 use crate::target::News;
 use crate::transport::Outcome;
 
 const PAGES: usize = 64;
-/// Empty pages beyond these are freed one by one, so that a burst does not keep its memory for
-/// ever, and the next does not pay for fresh memory.
+/// Empty pages beyond these are freed one by one, so that a burst does not keep its memory for ever.
 const SPARE_PAGES: usize = 2;
+/// That begins so long after a page was last full, so that the next burst does not pay for fresh memory.
+const BEFORE_FREES: Duration = Duration::from_secs(1);
 const BETWEEN_FREES: Duration = Duration::from_millis(50);
 const PAGE_ENTRIES: usize = 1024;
 const PAGE_BYTES: usize = 1 << 20;
@@ -143,7 +145,8 @@ struct Queue {
     page: Page,
     written: Sender<Page>,
     free: Receiver<Page>,
-    freed_at: Duration,
+    /// Since 1970.
+    next_free: Duration,
     /// What the last page that was passed on had reached.
     published: Position,
     whole_frames: bool,
@@ -188,7 +191,7 @@ impl Events {
             page: Page::default(),
             written,
             free,
-            freed_at: Duration::ZERO,
+            next_free: Duration::ZERO,
             published: Position::default(),
             whole_frames,
             lost: 0,
@@ -343,8 +346,8 @@ impl Events {
             {
                 queue.turn_page();
             }
-            if queue.free.len() > SPARE_PAGES && self.clock >= queue.freed_at + BETWEEN_FREES {
-                queue.freed_at = self.clock;
+            if queue.free.len() > SPARE_PAGES && time >= queue.next_free {
+                queue.next_free = time + BETWEEN_FREES;
                 drop(queue.free.try_recv());
             }
         }
@@ -375,15 +378,19 @@ impl Queue {
             self.page
                 .entries
                 .push((time, entry(start..self.page.bytes.len())));
+            // The reader's core has these lines, and the next lock would wait for them.
+            prefetch_spare(&self.page.bytes, HEAD);
+            prefetch_spare(&self.page.entries, 1);
         }
     }
 
     /// Says whether an entry may be added, and then first marks any gap.
     #[inline]
     fn make_room(&mut self, time: Duration, vital: bool) -> bool {
-        let has_room = !self.page.is_full()
-            || self.turn_page()
-            || (vital && self.page.entries.len() < MOST_ENTRIES);
+        let has_room = !self.page.is_full() || {
+            self.next_free = time + BEFORE_FREES;
+            self.turn_page() || (vital && self.page.entries.len() < MOST_ENTRIES)
+        };
         if has_room {
             self.mark_gap(time);
         } else {

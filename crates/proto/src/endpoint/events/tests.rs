@@ -40,19 +40,24 @@ fn a_duplicate_is_kept_whole_and_of_an_executed_packet_the_start_and_the_icrc() 
 }
 
 #[test]
-fn the_pages_of_a_burst_are_freed_after_they_are_read() {
-    let mut events = Events::default();
-    let reader = events.listen(false);
-    let frame = Received::whole(&[0; 60], UNIX_EPOCH);
-    let held = allocation_counter::measure(|| {
-        (0..PAGES * PAGE_ENTRIES).for_each(|_| events.received(&frame, Seen::Other, None));
-        for tick in 0..=PAGES as u32 {
-            events.set_time(tick * BETWEEN_FREES);
-            events.publish();
-            (reader.written.try_iter()).for_each(|page| reader.recycle(page));
-        }
-    });
-    assert!(held.bytes_current * 10 < held.bytes_max as i64, "{held:?}");
+fn the_pages_of_a_burst_are_kept_for_the_next_and_then_freed() {
+    let percent_held_after = |span: Duration| {
+        let mut events = Events::default();
+        let reader = events.listen(false);
+        let frame = Received::whole(&[0; 60], UNIX_EPOCH);
+        let held = allocation_counter::measure(|| {
+            (0..PAGES * PAGE_ENTRIES).for_each(|_| events.received(&frame, Seen::Other, None));
+            let times = (0..).map(|tick| tick * BETWEEN_FREES);
+            for time in times.take_while(|time| *time < span) {
+                events.set_time(time);
+                events.publish();
+                (reader.written.try_iter()).for_each(|page| reader.recycle(page));
+            }
+        });
+        100 * held.bytes_current / held.bytes_max as i64
+    };
+    assert!(percent_held_after(BEFORE_FREES) > 95);
+    assert!(percent_held_after(BEFORE_FREES + PAGES as u32 * BETWEEN_FREES) < 10);
 }
 
 #[test]
