@@ -100,6 +100,7 @@ impl Index {
                 };
                 bucket.start.store(lowest, Release);
                 bucket.end.fetch_max(end, Release);
+                pages.place.store(len, Relaxed);
                 return regions.push(pages);
             }
             drop(regions);
@@ -111,8 +112,11 @@ impl Index {
     pub fn remove(&self, pages: &Arc<Pages>) {
         let (_, bucket) = self.place_of(pages);
         let mut regions = bucket.regions.lock();
-        if let Some(place) = regions.iter().position(|other| Arc::ptr_eq(other, pages)) {
+        let place = pages.place.load(Relaxed);
+        // It is not there if it was registered before a fork.
+        if regions.get(place).is_some_and(|it| Arc::ptr_eq(it, pages)) {
             regions.swap_remove(place);
+            (regions.get(place)).inspect(|moved| moved.place.store(place, Relaxed));
         }
         if regions.is_empty() {
             bucket.end.store(0, Release);
@@ -170,7 +174,7 @@ mod tests {
             start..start + random.usize(1..1 << bits)
         };
         let mut regions = Vec::from_iter((0..400).map(|_| Tracked::new(range())));
-        regions.truncate(300);
+        regions.retain(|it| it.0.bytes.start % 4 > 0);
         for _ in 0..500 {
             let (asked, mut found) = (range(), Vec::with_capacity(1 << 12));
             Index::visit(&asked, |pages| found.push(ptr::from_ref(pages)));

@@ -14,6 +14,7 @@ mod index;
 use std::cell::UnsafeCell;
 use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 
 use softroce_proto::rules::Loss;
 
@@ -51,6 +52,8 @@ const LOSSES: [(Marks, Loss); 6] = [
 #[derive(Debug)]
 struct Pages {
     bytes: Range<usize>,
+    /// In its list in the index, under that list's lock. One buffer may be registered many times.
+    place: AtomicUsize,
     /// Held during a copy, so a call that has marked a page knows that no copy still uses it.
     /// Unlocking a mutex would wait until the copy has reached the other core.
     lock: SpinLock,
@@ -95,6 +98,7 @@ impl Tracked {
         let count = bytes.end.div_ceil(1 << PAGE_BITS) - (bytes.start >> PAGE_BITS);
         let pages = Arc::new(Pages {
             bytes,
+            place: AtomicUsize::new(0),
             lock: SpinLock::new(),
             marks: UnsafeCell::new(vec![0; count].into()),
         });
