@@ -26,6 +26,7 @@ mod settings;
 mod spares;
 #[cfg(test)]
 mod tests;
+mod timers;
 mod verbs;
 mod verdict;
 mod work;

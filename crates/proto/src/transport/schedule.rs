@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
+use super::timers::Timers;
 use crate::wire::Qpn;
 
 /// A queue pair's own record of where it stands in the [`Schedule`].
@@ -16,8 +17,7 @@ pub(super) struct ScheduleEntry {
 pub(super) struct Schedule {
     /// Served round robin.
     pub ready: VecDeque<Qpn>,
-    /// Sorted. A tree would allocate as they come and go, and most go in or out near an end.
-    wakes: VecDeque<(Duration, Qpn)>,
+    wakes: Timers,
 }
 
 impl Schedule {
@@ -37,16 +37,9 @@ impl Schedule {
     pub fn wake_by(&mut self, time: Duration, qpn: Qpn, entry: &mut ScheduleEntry) {
         if entry.wake.is_none_or(|scheduled| time < scheduled) {
             if let Some(scheduled) = entry.wake.replace(time) {
-                self.remove_wake(scheduled, qpn);
+                self.wakes.cancel((scheduled, qpn));
             }
-            let place = self.wakes.partition_point(|wake| *wake < (time, qpn));
-            self.wakes.insert(place, (time, qpn));
-        }
-    }
-
-    fn remove_wake(&mut self, time: Duration, qpn: Qpn) {
-        if let Ok(place) = self.wakes.binary_search(&(time, qpn)) {
-            self.wakes.remove(place);
+            self.wakes.set((time, qpn));
         }
     }
 
@@ -55,17 +48,17 @@ impl Schedule {
             self.ready.retain(|waiting| *waiting != qpn);
         }
         if let Some(scheduled) = entry.wake {
-            self.remove_wake(scheduled, qpn);
+            self.wakes.cancel((scheduled, qpn));
         }
     }
 
     pub fn next_wake(&self) -> Option<Duration> {
-        self.wakes.front().map(|(time, _)| *time)
+        self.wakes.first().map(|(time, _)| time)
     }
 
     pub fn pop_due(&mut self, now: Duration) -> Option<Qpn> {
-        self.wakes
-            .pop_front_if(|(time, _)| *time <= now)
-            .map(|(_, qpn)| qpn)
+        let (_, qpn) = self.wakes.first().filter(|(time, _)| *time <= now)?;
+        self.wakes.pop();
+        Some(qpn)
     }
 }
