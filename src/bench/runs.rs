@@ -259,18 +259,21 @@ impl<'a> Rig<'a> {
     fn stream(&mut self, size: usize, checker: &mut Checker) -> Result<()> {
         let iterations = self.bench.test.iterations;
         let mut posted = vec![0; self.lanes.len()];
-        while checker.completed.iter().any(|count| *count < iterations) {
-            for (lane, posted) in posted.iter_mut().enumerate() {
+        // Those that may have room for more.
+        let mut lanes = Vec::from_iter(0..self.lanes.len());
+        while checker.total < iterations * self.lanes.len() as u64 {
+            for lane in lanes.drain(..) {
                 let end = iterations.min(checker.completed[lane] + self.depth as u64);
-                let requests = (*posted..end).map(|message| self.request(lane, message, size));
-                let requests: smallvec::SmallVec<[_; 16]> = requests.collect();
-                if !requests.is_empty() {
+                let due = std::mem::replace(&mut posted[lane], end)..end;
+                if !due.is_empty() {
+                    let requests = due.map(|message| self.request(lane, message, size));
+                    let requests: smallvec::SmallVec<[_; 16]> = requests.collect();
                     self.lanes[lane].qp.post_send(&requests)?;
                 }
-                *posted = end;
             }
             self.spin(|_| false)?;
             checker.take(self, size)?;
+            lanes.extend(self.done.iter().map(|done| done.id() as usize));
         }
         Ok(())
     }
@@ -406,6 +409,8 @@ impl<'a> Rig<'a> {
 /// Counts completions, and holds each answer against the first of its queue pair.
 struct Checker {
     completed: Vec<u64>,
+    /// Their sum.
+    total: u64,
     received: Vec<u64>,
     first: Vec<Vec<u8>>,
     answer: Vec<u8>,
@@ -415,6 +420,7 @@ impl Checker {
     fn new(lanes: usize) -> Checker {
         Checker {
             completed: vec![0; lanes],
+            total: 0,
             received: vec![0; lanes],
             first: vec![Vec::new(); lanes],
             answer: Vec::new(),
@@ -434,6 +440,7 @@ impl Checker {
             }
             let message = self.completed[lane];
             self.completed[lane] += 1;
+            self.total += 1;
             if !rig.bench.checks || !test.verb.is_read_or_atomic() {
                 continue;
             }
