@@ -150,7 +150,7 @@ impl Device {
             options.timeout.unwrap_or(USUAL_TIMEOUT),
         );
         let since = self.0.with(|driver| driver.now());
-        let outcome = self.0.wait_for(timeout, |driver| {
+        let outcome = self.0.wait_for_peer(timeout, |driver| {
             let Some(exchange) = driver.exchanges.get(&id) else {
                 return Some(Err(Error::invalid("the QP was reset meanwhile")));
             };
@@ -247,7 +247,7 @@ impl Listener {
     /// Takes the oldest request, sleeping up to `timeout` until there is one.
     pub fn next_request(&self, timeout: Duration) -> Result<Request> {
         let runner = &self.device.0;
-        match runner.wait_for(timeout, |driver| driver.next_request(self.service)) {
+        match runner.wait_for_peer(timeout, |driver| driver.next_request(self.service)) {
             Some((inner, transport)) => Ok(Request {
                 device: self.device.clone(),
                 inner,

@@ -49,6 +49,7 @@ macro_rules! getters {
 
 mod advice;
 mod attributes;
+mod awake;
 mod backoff;
 mod cm;
 mod completion;

@@ -73,11 +73,11 @@ impl CompletionQueue {
         outcome.map(|()| count)
     }
 
-    /// Takes the oldest completion, sleeping up to `timeout` until there is one. A completion that
+    /// Takes the oldest completion, waiting up to `timeout` until there is one. A completion that
     /// failed is returned like any other: see [`Completion::into_result`].
     pub fn wait(&self, timeout: Duration) -> Result<Completion> {
         let (runner, cq) = (&self.device().0, self.engine_id());
-        let taken = runner.wait_for(timeout, |driver| {
+        let taken = runner.wait_for_peer(timeout, |driver| {
             let mut oldest = None;
             if driver.is_cq_ready(cq) {
                 let taken = driver.take_completions(cq, 1, |completion| oldest = Some(completion));

@@ -8,7 +8,7 @@ use std::time::Duration;
 pub use super::driver::{Driver, Notice, Watcher};
 use super::error::Result;
 use super::vigil::{Served, Vigil};
-use super::{Device, Error};
+use super::{Device, Error, awake};
 use crate::sync::Mutex;
 use crate::transport::CqId;
 
@@ -103,6 +103,11 @@ impl RawDevice {
         self.device.0.wait_for(timeout, look)
     }
 
+    /// Drives the device until `take` gives something, but only for a moment and if that pays.
+    pub fn wait_awake<T>(&self, mut take: impl FnMut() -> Option<T>) -> Option<T> {
+        self.device.0.wait_awake(|_| take())
+    }
+
     /// Runs `call`, which posts receives, under the device's lock.
     pub fn post_receives<T>(&self, call: impl FnOnce(&mut Driver) -> T) -> T {
         self.device.0.post_receives(call)
@@ -116,6 +121,13 @@ impl RawDevice {
     /// The caller is about to sleep: the device's thread takes over at once.
     pub fn hand_over(&self) {
         self.device.0.hand_over();
+    }
+
+    /// The same, unless the caller is likely to wait in [`Self::wait_awake`] instead.
+    pub fn hand_over_unless_awake(&self) {
+        if !awake::is_between_waits() {
+            self.hand_over();
+        }
     }
 
     /// Waits until the next hop to `peer` is known, or the search for it is over.

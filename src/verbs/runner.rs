@@ -3,22 +3,28 @@
 use std::ops::Deref;
 use std::time::Duration;
 
-use softroce_io::Handle;
+use softroce_io::{Handle, Node};
 
 use super::driver::Driver;
 use super::error::Result;
-use super::{Error, ErrorKind, backoff};
+use super::{Error, ErrorKind, awake, backoff};
 
 const LINGER: Duration = Duration::from_secs(1);
 
 /// The device stops when this is dropped.
 #[derive(Debug)]
-pub struct Runner(Handle<Driver>);
+pub struct Runner {
+    handle: Handle<Driver>,
+    is_realtime: bool,
+}
 
 impl Runner {
     pub fn start(driver: Driver) -> Result<Runner> {
-        let handle = driver.port.runtime.clone().spawn(driver);
-        Ok(Runner(handle.map_err(Error::system("start the device"))?))
+        let runtime = driver.port.runtime.clone();
+        Ok(Runner {
+            handle: (runtime.spawn(driver)).map_err(Error::system("start the device"))?,
+            is_realtime: runtime.is_realtime(),
+        })
     }
 
     /// Like [`Handle::poll`], for a `call` that returns how many completions it took. It gives up
@@ -35,6 +41,32 @@ impl Runner {
         });
         backoff::after_poll(count == 0 && !has_moved);
         count
+    }
+
+    /// Drives the device until `look` finds something, but only for a moment and if that pays.
+    pub fn wait_awake<T>(&self, mut look: impl FnMut(&mut Driver) -> Option<T>) -> Option<T> {
+        let poll = || {
+            let mut found = None;
+            let turn = |driver: &mut Driver| {
+                // No ACK is held back, since the caller may be about to exit.
+                driver.turn(false);
+                found = look(driver);
+                found.is_some().into()
+            };
+            self.poll_cq(|_| false, true, turn);
+            found
+        };
+        self.is_realtime.then(|| awake::wait(poll)).flatten()
+    }
+
+    /// Like [`Handle::wait_for`], for what a peer may send at once.
+    pub fn wait_for_peer<T>(
+        &self,
+        timeout: Duration,
+        mut look: impl FnMut(&mut Driver) -> Option<T>,
+    ) -> Option<T> {
+        let early = (timeout >= awake::MOMENT).then(|| self.wait_awake(&mut look));
+        early.flatten().or_else(|| self.wait_for(timeout, look))
     }
 
     /// Runs `call`, which posts receives. It sends nothing, so that an ACK which is held back can
@@ -73,7 +105,7 @@ impl Deref for Runner {
     type Target = Handle<Driver>;
 
     fn deref(&self) -> &Handle<Driver> {
-        &self.0
+        &self.handle
     }
 }
 

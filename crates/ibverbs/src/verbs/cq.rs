@@ -282,7 +282,7 @@ pub unsafe extern "C" fn req_notify_cq(cq: &Cq, solicited_only: c_int) -> c_int 
         })?;
         // It may sleep in a `poll` of its own, which we do not see.
         if cq.arming.is_some() {
-            adapter.launched.device.hand_over();
+            adapter.launched.device.hand_over_unless_awake();
         }
         Ok(())
     })

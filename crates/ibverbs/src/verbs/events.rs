@@ -15,6 +15,10 @@ use crate::failure::{call, explain, object, status, void};
 use crate::object::{Ref, Users};
 use crate::queue::{Queue, Unacknowledged};
 
+unsafe extern "C-unwind" {
+    safe fn pthread_testcancel();
+}
+
 #[repr(C)]
 pub struct CompChannel {
     c: ibv_comp_channel,
@@ -55,20 +59,23 @@ pub unsafe extern "C" fn ibv_destroy_comp_channel(channel: Ref<CompChannel>) -> 
     })
 }
 
-/// Sleeps until `take` gives something. A thread may be cancelled in it.
+/// Waits until `take` gives something. A thread may be cancelled in it.
 pub fn await_event<T, R>(
     name: &str,
     context: &Context,
     queue: &Queue<T>,
     mut take: impl FnMut() -> Option<R>,
 ) -> Option<R> {
+    // A read is a cancellation point also when it need not sleep.
+    pthread_testcancel();
     loop {
         let attempt = || {
             let device = &context.adapter()?.launched.device;
-            Ok(take().or_else(|| {
+            let taken = take().or_else(|| queue.expect(|| device.wait_awake(&mut take)));
+            if taken.is_none() {
                 device.hand_over();
-                None
-            }))
+            }
+            Ok(taken)
         };
         if let Some(taken) = call(name, attempt).ok()? {
             return Some(taken);

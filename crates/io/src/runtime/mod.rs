@@ -68,6 +68,11 @@ impl Runtime {
         self.pace().scale(wait)
     }
 
+    /// Whether time passes by itself.
+    pub fn is_realtime(&self) -> bool {
+        matches!(self.0, Clock::Wall { .. })
+    }
+
     /// Whether a simulator owns the clock.
     pub fn is_simulator(&self) -> bool {
         self.pace().unit.is_some()
