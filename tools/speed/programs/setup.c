@@ -1,4 +1,4 @@
-// setup qps COUNT | cm COUNT | regions COUNT BYTES | calls COUNT REGIONS: prints the mean microseconds of each kind of work.
+// setup qps COUNT | cm COUNT | regions COUNT BYTES STRIDE | calls COUNT REGIONS: prints the mean microseconds of each kind of work.
 #include <arpa/inet.h>
 #include <assert.h>
 #include <fcntl.h>
@@ -116,15 +116,15 @@ static void by_cm(int count) {
     lap("qp", count);
 }
 
-static void regions(int count, size_t bytes) {
+static void regions(int count, size_t bytes, size_t stride) {
     struct ibv_mr **all = calloc(count, sizeof *all);
     char *start = memset(malloc(count * bytes), 1, count * bytes);
     open_device();
     lap(NULL, 0);
-    for (int i = 0; i < count; i++) assert(all[i] = ibv_reg_mr(pd, start + i * bytes, bytes, ACCESS));
+    for (int i = 0; i < count; i++) assert(all[i] = ibv_reg_mr(pd, start + i * stride, bytes, ACCESS));
     for (int i = 0; i < count; i++) assert(!ibv_dereg_mr(all[i]));
     lap("region", count);
-    for (int i = 0; i < count; i++) assert(!mlock(start + i * bytes, bytes) && !munlock(start + i * bytes, bytes));
+    for (int i = 0; i < count; i++) assert(!mlock(start + i * stride, bytes) && !munlock(start + i * stride, bytes));
     lap("mlock", count);
 }
 
@@ -148,6 +148,6 @@ int main(int argc, char **argv) {
     int count = atoi(argv[2]);
     if (!strcmp(argv[1], "qps")) by_hand(count);
     if (!strcmp(argv[1], "cm")) by_cm(count);
-    if (!strcmp(argv[1], "regions")) regions(count, atol(argv[3]));
+    if (!strcmp(argv[1], "regions")) regions(count, atol(argv[3]), atol(argv[4]));
     if (!strcmp(argv[1], "calls")) calls(count, atoi(argv[3]));
 }

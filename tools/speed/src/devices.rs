@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use softroce::verbs::{
     Access, Attributes, Completion, CompletionQueue, DeviceOptions, Mtu, QpOptions, QueuePair,
-    ReceiveRequest, Region, Remote, SendRequest, Transport,
+    ReceiveRequest, Region, Remote, SendRequest, Transport, WorkKind,
 };
 
 use crate::bare::{self, SPAN};
@@ -268,6 +268,31 @@ fn ping_pong(network: &Network) -> Result<[f64; 2]> {
     Ok(together(network, echo, || bare::percentiles(round_trip))?.1)
 }
 
+/// The same with SENDs, for which both ends call `wait`.
+fn ping_pong_by_waits(network: &Network) -> Result<[f64; 2]> {
+    let [near, far] = End::pair(network, Mtu::Mtu1024, true)?;
+    (0..DEPTH).try_for_each(|message| near.receive(message).and(far.receive(message)))?;
+    let send = |end: &End, round: u64| {
+        let bytes = round.to_le_bytes();
+        (end.qp).post_send(&[SendRequest::send_inline(&bytes).signaled(round.is_multiple_of(32))])
+    };
+    let take = |end: &End, round: u64| {
+        while end.cq.wait(TIMEOUT)?.into_result()?.kind() != WorkKind::Receive {}
+        end.receive(round as usize)
+    };
+    let echo = |_: &AtomicBool| {
+        (1..=bare::ROUND_TRIPS as u64).try_for_each(|round| {
+            take(&far, round)?;
+            Ok(send(&far, round)?)
+        })
+    };
+    let round_trip = |round| {
+        send(&near, round)?;
+        take(&near, round)
+    };
+    Ok(together(network, echo, || bare::percentiles(round_trip))?.1)
+}
+
 pub fn latency(network: &Network, table: &mut Table) -> Result<()> {
     let [median, tail, bare_median, bare_tail] = table
         .repeat(|| Ok([ping_pong(network)?, bare::latency(network)?].concat()[..].try_into()?))?;
@@ -285,5 +310,14 @@ pub fn latency(network: &Network, table: &mut Table) -> Result<()> {
         ("bare frames", &bare_tail),
         Target::None,
     );
+    let [ours, tcp] = table.repeat(|| {
+        let theirs = || tcp::ucx_latency(network, tcp::Route::Veth, 10_000, "sleep");
+        Ok([ping_pong_by_waits(network)?[0], theirs()?])
+    })?;
+    let (work, beside) = (
+        "8-byte SEND with `wait`, median latency",
+        ("UCX on TCP, asleep", &tcp[..]),
+    );
+    table.add(work, "µs", &ours, beside, Target::AtMost(0.5));
     Ok(())
 }

@@ -84,8 +84,9 @@ fn connecting(setup: &Path, table: &mut Table) -> Result<()> {
 
 fn registering(setup: &Path, table: &mut Table) -> Result<()> {
     for (what, work) in [
-        ("100,000 regions of 1 KiB", "regions 100000 1024"),
-        ("64 regions of 4 MiB", "regions 64 4194304"),
+        ("100,000 regions of 1 KiB", "regions 100000 1024 1024"),
+        ("100,000 regions of one buffer", "regions 100000 1024 0"),
+        ("64 regions of 4 MiB", "regions 64 4194304 4194304"),
     ] {
         let [ours, locking] = table.repeat(|| {
             let report = under_run(setup, work)?;

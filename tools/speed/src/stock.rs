@@ -103,7 +103,7 @@ pub fn on_one_host(network: &Network, table: &mut Table) -> Result<()> {
             ours("", "ib_write_lat")?,
             ours("", "ib_read_lat")? / 2.0,
             ours("taskset --cpu-list 0", "ib_send_lat")?,
-            tcp::ucx_latency(network, Route::Loopback, ROUND_TRIPS)?,
+            tcp::ucx_latency(network, Route::Loopback, ROUND_TRIPS, "poll")?,
         ])
     })?;
     for (work, ours, target) in [
@@ -118,6 +118,22 @@ pub fn on_one_host(network: &Network, table: &mut Table) -> Result<()> {
         ("on two", &send[..]),
     );
     table.add(work, "µs", &one_core, beside, Target::AtMost(20.0));
+    with_events(network, ("One host", Route::Loopback), table)
+}
+
+/// The programs block until a message has come, where the others poll.
+fn with_events(network: &Network, (name, route): (&str, Route), table: &mut Table) -> Result<()> {
+    let [ours, tcp] = table.repeat(|| {
+        Ok([
+            latency(network, route, "", "ib_send_lat -e")?,
+            tcp::ucx_latency(network, route, ROUND_TRIPS / 5, "sleep")?,
+        ])
+    })?;
+    let (work, beside) = (
+        format!("{name}, `ib_send_lat -e`"),
+        ("UCX on TCP, asleep", &tcp[..]),
+    );
+    table.add(&work, "µs", &ours, beside, Target::AtMost(0.5));
     Ok(())
 }
 
@@ -131,7 +147,7 @@ pub fn across_veth(network: &Network, table: &mut Table) -> Result<()> {
             tcp::ucx_bandwidth(network, Route::Veth, SIZE, BYTES / SIZE)?,
             latency(network, Route::Veth, "", "ib_send_lat")?,
             latency(network, Route::Veth, "", "ib_write_lat")?,
-            tcp::ucx_latency(network, Route::Veth, ROUND_TRIPS)?,
+            tcp::ucx_latency(network, Route::Veth, ROUND_TRIPS, "poll")?,
         ])
     })?;
     for (mtu, ours, target) in [(4096, large, 2.0), (1024, small, 1.0)] {
@@ -150,5 +166,5 @@ pub fn across_veth(network: &Network, table: &mut Table) -> Result<()> {
     ] {
         table.add(work, "µs", &ours, ("UCX on TCP", &tcp_lat), target);
     }
-    Ok(())
+    with_events(network, ("veth", Route::Veth), table)
 }

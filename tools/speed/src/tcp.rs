@@ -39,10 +39,10 @@ pub fn ucx_bandwidth(network: &Network, route: Route, size: u64, count: u64) -> 
     Ok(ucx(network, route, &test, OVERALL_BANDWIDTH)? * f64::from(8 << 20) / 1e9)
 }
 
-/// The median of half a round trip, in microseconds.
-pub fn ucx_latency(network: &Network, route: Route, count: u64) -> Result<f64> {
+/// The median of half a round trip, in microseconds. `wait` is `poll` or `sleep`.
+pub fn ucx_latency(network: &Network, route: Route, count: u64, wait: &str) -> Result<f64> {
     const MEDIAN_LATENCY: usize = 1;
-    let test = format!("-t tag_lat -s 8 -n {count}");
+    let test = format!("-t tag_lat -s 8 -n {count} -E {wait}");
     ucx(network, route, &test, MEDIAN_LATENCY)
 }
 
