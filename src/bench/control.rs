@@ -33,6 +33,10 @@ impl Control {
         let stream = TcpStream::connect_timeout(&server, PEER_TIMEOUT).map_err(|error| {
             let hint = match error.kind() {
                 IoError::ConnectionRefused => "; start the server first, without -R",
+                IoError::NetworkUnreachable => {
+                    "; this handshake goes by the kernel's routes, also with --ip: \
+                    add one, or connect with -R or --qp"
+                }
                 _ => "",
             };
             anyhow!("cannot connect to TCP {server}: {error}{hint}")

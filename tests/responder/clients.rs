@@ -150,6 +150,11 @@ fn a_failure_is_explained() {
             1,
             "start the server first",
         );
+        fails(
+            "bench write 198.19.0.1 --iface far --ip 198.19.0.2",
+            1,
+            "connect with -R or --qp",
+        );
         fails("bench send_bw 198.18.0.1 --check", 2, "nothing comes back");
         fails(
             &format!("bench read 198.18.0.1 -s 1M {DECLARED}"),
