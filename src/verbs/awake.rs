@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 pub const MOMENT: Duration = Duration::from_micros(100);
 /// What staying awake saves in one wait. A loss is made up for by skipping as many as would save it.
 const GAIN: Duration = Duration::from_micros(25);
-/// By then the device's thread has taken over.
+/// An absence counts for more than the short silence that it causes, since a peer feels that.
 const GREATEST_LOSS: Duration = Duration::from_millis(2);
 const MOST_SKIPS: u32 = 1024;
 
@@ -71,6 +71,13 @@ pub fn wait<T>(mut poll: impl FnMut() -> Option<T>) -> Option<T> {
     }
     RECORD.set(record);
     found
+}
+
+/// Threads that take turns to wait have better use for the cores.
+pub fn note_other_waiter() {
+    let mut record = RECORD.get();
+    record.lose(MOMENT);
+    RECORD.set(record);
 }
 
 /// Whether this thread has just left such a wait, and so is likely to come back to the next.

@@ -1,13 +1,15 @@
 //! A driver on its runtime.
 
 use std::ops::Deref;
+use std::thread::{self, ThreadId};
 use std::time::Duration;
 
-use softroce_io::{Handle, Node};
+use softroce_io::Handle;
 
 use super::driver::Driver;
 use super::error::Result;
 use super::{Error, ErrorKind, awake, backoff};
+use crate::sync::Mutex;
 
 const LINGER: Duration = Duration::from_secs(1);
 
@@ -16,6 +18,7 @@ const LINGER: Duration = Duration::from_secs(1);
 pub struct Runner {
     handle: Handle<Driver>,
     is_realtime: bool,
+    last_waiter: Mutex<Option<ThreadId>>,
 }
 
 impl Runner {
@@ -24,6 +27,7 @@ impl Runner {
         Ok(Runner {
             handle: (runtime.spawn(driver)).map_err(Error::system("start the device"))?,
             is_realtime: runtime.is_realtime(),
+            last_waiter: Mutex::default(),
         })
     }
 
@@ -47,15 +51,23 @@ impl Runner {
     pub fn wait_awake<T>(&self, mut look: impl FnMut(&mut Driver) -> Option<T>) -> Option<T> {
         let poll = || {
             let mut found = None;
-            let turn = |driver: &mut Driver| {
-                // No ACK is held back, since the caller may be about to exit.
-                driver.turn(false);
-                found = look(driver);
-                found.is_some().into()
-            };
-            self.poll_cq(|_| false, true, turn);
+            self.stand_in();
+            // As one that will not spin, so that no ACK is held back: the caller may be about to exit.
+            self.poll_cq(
+                |_| true,
+                false,
+                |driver| {
+                    found = look(driver);
+                    found.is_some().into()
+                },
+            );
             found
         };
+        let caller = thread::current().id();
+        let last = self.last_waiter.lock().replace(caller);
+        if last.is_some_and(|last| last != caller) {
+            awake::note_other_waiter();
+        }
         self.is_realtime.then(|| awake::wait(poll)).flatten()
     }
 

@@ -4,10 +4,11 @@
 //! the device's thread would only take the core and the lock from it.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU16, AtomicUsize, Ordering::Relaxed};
 
 /// A program that is woken for each completion arms its CQ again within so many empty polls.
-const EMPTY_POLLS: u8 = 16;
+/// It may make one for each request of a backlog.
+const EMPTY_POLLS: u16 = 1024;
 
 /// How many CQs of a channel are armed. A program may poll one CQ and then sleep for another.
 pub type ArmedCount = Arc<AtomicUsize>;
@@ -17,7 +18,7 @@ pub type ArmedCount = Arc<AtomicUsize>;
 pub struct Arming {
     of_channel: ArmedCount,
     is_armed: AtomicBool,
-    empty_polls_left: AtomicU8,
+    empty_polls_left: AtomicU16,
 }
 
 impl Arming {
@@ -25,7 +26,7 @@ impl Arming {
         Arming {
             of_channel: Arc::clone(of_channel),
             is_armed: AtomicBool::new(false),
-            empty_polls_left: AtomicU8::new(0),
+            empty_polls_left: AtomicU16::new(0),
         }
     }
 
@@ -76,9 +77,10 @@ mod tests {
 
         polled.arm();
         polled.disarm();
-        (0..100).for_each(|_| polled.note_poll(1));
+        (0..2000).for_each(|_| polled.note_poll(1));
+        (0..500).for_each(|_| polled.note_poll(0));
         assert!(polled.may_sleep());
-        (0..100).for_each(|_| polled.note_poll(0));
+        (0..2000).for_each(|_| polled.note_poll(0));
         assert!(!polled.may_sleep());
     }
 }

@@ -196,6 +196,14 @@ impl<N: Node> Handle<N> {
         }
     }
 
+    /// The caller is about to poll instead of sleeping. The node's thread keeps out of its way, but
+    /// is back soon after the last such call.
+    pub fn stand_in(&self) {
+        if let Driven::Realtime(node) = &self.0 {
+            node.stand_in();
+        }
+    }
+
     /// The caller that polled is about to sleep, so the node's thread takes over at once.
     pub fn hand_over(&self) {
         if let Driven::Realtime(node) = &self.0 {

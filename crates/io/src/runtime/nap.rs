@@ -7,6 +7,8 @@ use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
 
+/// For a caller that only stands in. A peer with a short ACK timeout would give up during the usual nap.
+pub const BRIEF: Duration = Duration::from_micros(50);
 const SHORTEST: Duration = Duration::from_millis(1);
 const LONGEST: Duration = Duration::from_millis(10);
 /// A nap lasts this many times what a wake-up costs.

@@ -3,7 +3,10 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{
+    AtomicBool, AtomicUsize,
+    Ordering::{Relaxed, SeqCst},
+};
 use std::sync::{Arc, Condvar};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -11,7 +14,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::Flag;
-use super::nap::Naps;
+use super::nap::{self, Naps};
 use super::spin::Spin;
 use super::wakeup::{Alarm, Wakeup};
 use crate::Node;
@@ -37,6 +40,8 @@ struct Shared<N> {
     wakeup: Wakeup,
     /// How many callers wait for the lock, which the thread would otherwise take back at once.
     entering: AtomicUsize,
+    /// The caller that polled last only stands in for the thread.
+    is_stand_in: AtomicBool,
 }
 
 /// The node stops when this is dropped.
@@ -66,6 +71,7 @@ impl<N: Node> Realtime<N> {
                 searches: Condvar::new(),
                 wakeup: Wakeup::new(Flag::new()?),
                 entering: AtomicUsize::new(0),
+                is_stand_in: AtomicBool::new(false),
             }),
             threads: Vec::new(),
         };
@@ -108,7 +114,7 @@ impl<N: Node> Realtime<N> {
         call: impl FnOnce(&mut N) -> T,
     ) -> T {
         if will_spin {
-            self.shared.wakeup.note_poll();
+            self.shared.note_poll(false);
         }
         self.lock(|node| {
             if is_needed(node) {
@@ -116,6 +122,10 @@ impl<N: Node> Realtime<N> {
             }
             call(node)
         })
+    }
+
+    pub fn stand_in(&self) {
+        self.shared.note_poll(true);
     }
 
     pub fn is_free(&self, timeout: Duration) -> bool {
@@ -179,6 +189,12 @@ impl<N: Node> Shared<N> {
         })
     }
 
+    #[inline]
+    fn note_poll(&self, is_stand_in: bool) {
+        self.is_stand_in.store(is_stand_in, Relaxed);
+        self.wakeup.note_poll();
+    }
+
     fn let_callers_in(&self) {
         const MOST_YIELDS: usize = 256;
         for _ in (0..MOST_YIELDS).take_while(|_| self.entering.load(SeqCst) > 0) {
@@ -208,7 +224,13 @@ impl<N: Node> Shared<N> {
             if self.wakeup.is_polled() {
                 drop(locked);
                 let mut naps = Naps::begin();
-                (self.wakeup).nap_while_polled(|| _ = self.sleep([None; 2], Some(naps.next())));
+                self.wakeup.nap_while_polled(|| {
+                    let nap = match self.is_stand_in.load(Relaxed) {
+                        true => nap::BRIEF,
+                        false => naps.next(),
+                    };
+                    self.sleep([None; 2], Some(nap));
+                });
                 locked = self.locked.lock();
             }
             if locked.is_stopping {
