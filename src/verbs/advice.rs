@@ -3,6 +3,8 @@
 //! The catalogue's fixes are for those who build packets. These name calls and attributes, as
 //! libibverbs spells them, and no option of any command.
 
+use std::time::Duration;
+
 use crate::rules::Rule::{self, *};
 use crate::rules::Violation;
 use crate::wire::Opcode;
@@ -74,6 +76,12 @@ pub const DEREGISTERED: &str =
 pub fn for_rule(rule: Rule) -> Option<&'static str> {
     let entry = ADVICE.iter().find(|entry| entry.0 == rule);
     (entry.map(|entry| entry.1)).or(BELOW_VERBS.contains(&rule).then_some(NOT_THE_PROGRAM))
+}
+
+pub fn for_hasty_tries(span: Duration) -> String {
+    format!(
+        "All tries together took only {span:.1?}, and a peer in software can pause for longer: raise timeout to 14, and retry_cnt to 7."
+    )
 }
 
 /// Where the evidence narrows down the rule's advice.

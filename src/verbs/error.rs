@@ -129,6 +129,17 @@ impl Error {
         self.edited(|details| details.fix = fix.into().map(str::to_owned))
     }
 
+    /// Puts it in front of the one that it has.
+    pub(super) fn with_first_fix(self, first: Option<String>) -> Error {
+        match first
+            .zip(self.fix())
+            .map(|(first, fix)| format!("{first} {fix}"))
+        {
+            Some(both) => self.edited(|details| details.fix = Some(both)),
+            None => self,
+        }
+    }
+
     pub(super) fn after_posting(self, posted: usize) -> Error {
         self.edited(|details| details.posted = posted)
     }

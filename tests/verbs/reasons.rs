@@ -133,7 +133,8 @@ fn spent_retries_say_of_which_kind() {
     let (near, far) = End::pair(Transport::Rc);
     near.qp.activate(&far.path().ack_timeout(8)).unwrap();
     let unheard = near.finish(SendRequest::send_inline(b"x"));
-    failed(unheard, Status::RetryExceeded, "retry.exceeded");
+    let error = failed(unheard, Status::RetryExceeded, "retry.exceeded");
+    assert!(error.fix().unwrap().contains("took only 8.4ms"), "{error}");
     dropped(&far.device, "qp.not-ready");
 
     let (near, far) = End::pair(Transport::Rc);

@@ -84,25 +84,29 @@ impl Driver {
     }
 
     pub fn explain(&self, qpn: Qpn, violation: Violation) -> Error {
+        /// A healthy process may have to wait this long for a core.
+        const USUAL_PAUSE: Duration = Duration::from_millis(20);
         let error = self.drops.explain(violation);
         let qp = self.endpoint.engine.query_qp(qpn).zip(self.qps.get(&qpn));
         let (Violation::RetriesSpent { psn, .. }, Some((qp, record))) = (violation, qp) else {
             return error;
         };
         let dropped = || self.why_unacknowledged(qpn, &qp.attributes, record.since);
-        if psn == qp.attributes.send_psn {
-            error.because(record.stalls.wrong_start(psn).or_else(dropped))
-        } else {
-            error.with_fix(advice::PEER_FELL_SILENT).because(dropped())
-        }
+        let (error, cause) = match psn == qp.attributes.send_psn {
+            true => (error, record.stalls.wrong_start(psn).or_else(dropped)),
+            false => (error.with_fix(advice::PEER_FELL_SILENT), dropped()),
+        };
+        let tries = span_of_tries(&qp.attributes);
+        let is_hasty = self.port.runtime.is_realtime() && tries < USUAL_PAUSE && !tries.is_zero();
+        let first_fix = is_hasty.then(|| advice::for_hasty_tries(tries));
+        error.with_first_fix(first_fix).because(cause)
     }
 
     /// What this device did, while the retries lasted, that may have cost a request its ACK.
     fn why_unacknowledged(&self, qpn: Qpn, qp: &QpAttributes, made: Duration) -> Option<Error> {
         /// The program may poll some time after the last retry.
         const SLACK: Duration = Duration::from_secs(5);
-        let retries = qp.ack_timeout().unwrap_or_default() * (u32::from(qp.retry_count) + 1);
-        let since = made.max(self.now().saturating_sub(retries + SLACK));
+        let since = made.max(self.now().saturating_sub(span_of_tries(qp) + SLACK));
         let peer = qp.address.peer;
         let is_relevant = |dropped: &Dropped| match dropped.qpn {
             _ if dropped.is_routine || matches!(dropped.why, Why::Message(_)) => false,
@@ -155,6 +159,10 @@ impl Driver {
             }
         }
     }
+}
+
+fn span_of_tries(qp: &QpAttributes) -> Duration {
+    qp.ack_timeout().unwrap_or_default() * (u32::from(qp.retry_count) + 1)
 }
 
 fn ending(completion: &Completion) -> String {

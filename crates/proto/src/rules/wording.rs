@@ -321,7 +321,7 @@ impl Violation {
                 let got = if peer_answered {
                     "none"
                 } else {
-                    "no response at all from this peer"
+                    "no response at all on this QP"
                 };
                 evidence(
                     format!("response to PSN {psn}"),
