@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::Once;
 use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering::*};
 use std::time::Duration;
-use std::{fmt, mem, ptr};
+use std::{fmt, ptr};
 
 use rustc_hash::FxHashMap;
 use softroce::launch::{Launch, Launched};
@@ -17,6 +17,7 @@ use crate::failure::{Result, call, refuse};
 use crate::interposed::with_real_files;
 use crate::job::{self, Publisher, Sign};
 use crate::object::{Ref, SpinLock};
+use crate::signals::without_signals;
 use crate::verbs::{Context, Cq, Gids, Qp, Srq};
 use crate::{cm, verbs};
 
@@ -137,19 +138,6 @@ impl Adapter {
 
 pub fn launch() -> Result<Launch> {
     Launch::from_environment().or_else(|why| refuse(libc::EINVAL, why))
-}
-
-/// Threads inherit the mask, and a signal must interrupt one of the program's.
-pub fn without_signals<T>(start_threads: impl FnOnce() -> T) -> T {
-    // SAFETY: the sets are plain data, and the calls change only this thread's mask.
-    unsafe {
-        let (mut all, mut before) = (mem::zeroed(), mem::zeroed());
-        libc::sigfillset(&mut all);
-        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let result = start_threads();
-        libc::pthread_sigmask(libc::SIG_SETMASK, &before, ptr::null_mut());
-        result
-    }
 }
 
 extern "C" fn reset_after_fork() {

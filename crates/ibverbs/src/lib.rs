@@ -22,6 +22,7 @@ mod mappings;
 mod object;
 mod queue;
 mod rsockets;
+mod signals;
 mod sysfs;
 mod valgrind;
 mod verbs;

@@ -11,6 +11,8 @@
 #include <string.h>
 #include <sys/time.h>
 
+#include "connect.h"
+
 enum { ROUNDS = 2000 };
 static struct ibv_comp_channel *channel;
 static struct ibv_cq *cq;
@@ -25,17 +27,7 @@ static void set_up(void) {
     cq = ibv_create_cq(context, 8, NULL, channel, 0);
     struct ibv_qp_init_attr kind = {.send_cq = cq, .recv_cq = cq, .qp_type = IBV_QPT_RC, .cap = {4, 4}, .sq_sig_all = 1};
     qp = ibv_create_qp(ibv_alloc_pd(context), &kind);
-    struct ibv_qp_attr to = {.qp_state = IBV_QPS_INIT, .port_num = 1, .qp_access_flags = IBV_ACCESS_REMOTE_WRITE,
-                             .path_mtu = IBV_MTU_1024, .dest_qp_num = qp->qp_num, .timeout = 20, .retry_cnt = 7,
-                             .ah_attr = {.is_global = 1, .port_num = 1, .grh = {.sgid_index = 1, .hop_limit = 64}}};
-    assert(!ibv_query_gid(context, 1, 1, &to.ah_attr.grh.dgid));
-    assert(!ibv_modify_qp(qp, &to, IBV_QP_STATE | IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS));
-    to.qp_state = IBV_QPS_RTR;
-    assert(!ibv_modify_qp(qp, &to, IBV_QP_STATE | IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
-                                       IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER));
-    to.qp_state = IBV_QPS_RTS;
-    assert(!ibv_modify_qp(qp, &to, IBV_QP_STATE | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
-                                       IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC));
+    connect_qp(qp, qp);
 }
 
 static void post(void) {

@@ -12,8 +12,9 @@ use softroce_io::link::{Executor, Will};
 use softroce_proto::connect::cm::Transmit;
 use softroce_proto::wire::cm::CommId;
 
-use crate::adapter::{Adapter, without_signals};
+use crate::adapter::Adapter;
 use crate::failure::{hold, void};
+use crate::signals::without_signals;
 
 #[derive(Default)]
 pub struct Wills {

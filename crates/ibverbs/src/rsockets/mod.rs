@@ -21,11 +21,12 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, eventfd};
 use softroce_proto::sync::{Mutex, MutexGuard};
 
 use crate::abi::*;
-use crate::adapter::{Adapter, without_signals};
+use crate::adapter::Adapter;
 use crate::cm::EventChannel;
 use crate::cm::id::default_domain;
 use crate::failure::{Result, quietly, void};
 use crate::object::Ref;
+use crate::signals::without_signals;
 use crate::verbs::events::ibv_create_comp_channel;
 use crate::verbs::{CompChannel, Pd};
 use socket::Socket;

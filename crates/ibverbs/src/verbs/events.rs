@@ -14,6 +14,7 @@ use crate::adapter::Registry;
 use crate::failure::{call, explain, object, status, void};
 use crate::object::{Ref, Users};
 use crate::queue::{Queue, Unacknowledged};
+use crate::signals::interruptibly;
 
 unsafe extern "C-unwind" {
     safe fn pthread_testcancel();
@@ -71,11 +72,14 @@ pub fn await_event<T, R>(
     loop {
         let attempt = || {
             let device = &context.adapter()?.launched.device;
-            let taken = take().or_else(|| queue.expect(|| device.wait_awake(&mut take)));
-            if taken.is_none() {
+            if let Some(taken) = take() {
+                return Ok(Some(taken));
+            }
+            let awake = queue.expect(|| interruptibly(|| device.wait_awake(&mut take)));
+            if !matches!(awake, Some(Ok(_))) {
                 device.hand_over();
             }
-            Ok(taken)
+            awake.transpose()
         };
         if let Some(taken) = call(name, attempt).ok()? {
             return Some(taken);

@@ -11,8 +11,9 @@ use softroce_proto::transport::{QpChange, QpStatus, Relay, XrcDomainId};
 use softroce_proto::wire::Qpn;
 
 use super::{Registry, targets};
-use crate::adapter::{Adapter, without_signals};
+use crate::adapter::Adapter;
 use crate::failure::{Result, invalid, refuse, void};
+use crate::signals::without_signals;
 
 /// What is asked of the process that made an XRC receive QP.
 #[derive(Serialize, Deserialize)]
