@@ -22,9 +22,12 @@ const FIRST_BATCH: Size = Size {
 };
 /// Enough to pay for moving the analyser to the other core.
 const BATCH: Size = Size {
-    bytes: 1 << 20,
-    records: 2048,
+    bytes: 768 << 10,
+    records: 1536,
 };
+/// A batch has between so many parts of that.
+const FEWEST_PARTS: usize = 12;
+const PARTS: usize = 24;
 /// A turn usually comes sooner than a thread wakes up. Threads that sleep also end up on one core.
 const YIELDS: usize = 512;
 
@@ -50,8 +53,9 @@ impl<T> Turns<T> {
         [(first, to_second), (second, to_first)].map(|(own, other)| Turns { own, other })
     }
 
-    /// `None` if the other thread has ended.
-    fn wait(&self) -> Option<T> {
+    /// `None` if the other thread has ended. It notes whether the turn had yet to come.
+    fn wait(&self, has_waited: &mut bool) -> Option<T> {
+        *has_waited |= self.own.is_empty();
         for _ in 0..YIELDS {
             match self.own.try_recv() {
                 Err(TryRecvError::Empty) => thread::yield_now(),
@@ -68,14 +72,23 @@ fn work<C: Consumer>(
     consumers: Turns<&mut C>,
     plan: Plan,
 ) -> Result<(), Error> {
-    let mut batch = Batch::default();
-    while let Some(reader) = readers.wait() {
-        let has_more = batch.fill_in_place(reader, plan.size)?;
+    let (mut batch, mut parts, mut has_waited) = (Batch::default(), PARTS, false);
+    while let Some(reader) = readers.wait(&mut has_waited) {
+        // One core is often slower, so the thread that waits for the other takes on more.
+        parts = match std::mem::take(&mut has_waited) {
+            true => (parts + 1).min(PARTS),
+            false => (parts - 1).max(FEWEST_PARTS),
+        };
+        let size = Size {
+            bytes: plan.size.bytes / PARTS * parts,
+            records: plan.size.records / PARTS * parts,
+        };
+        let has_more = batch.fill_in_place(reader, size)?;
         if has_more {
             readers.other.send(reader).ok();
         }
         let parsed = batch.parse(&plan);
-        let Some(consumer) = consumers.wait() else {
+        let Some(consumer) = consumers.wait(&mut has_waited) else {
             break;
         };
         batch.give(&parsed, consumer);

@@ -142,7 +142,7 @@ impl Batch {
 
     /// As [`Self::fill`], but the frames stay where they are read to.
     pub fn fill_in_place(&mut self, reader: &mut Reader<'_>, size: Size) -> Result<bool, Error> {
-        self.input.resize(size.bytes + OVERRUN, 0);
+        (self.input).resize(self.input.len().max(size.bytes + OVERRUN), 0);
         let addresses = self.input.as_ptr_range();
         self.lent = addresses.start.addr()..addresses.end.addr();
         reader.lend(std::mem::take(&mut self.input));
