@@ -118,38 +118,48 @@ pub fn input(covered: &[u8], layout: Layout) -> Vec<u8> {
 
 /// The ICRC of `covered`, which runs from the IP header to the end of the pad.
 pub fn compute(covered: &[u8], layout: Layout) -> u32 {
-    // At most so much is copied to be masked.
-    const HEAD: usize = 128;
-    // crc32fast is fastest on a multiple of this, which a full payload is.
-    const BLOCK: usize = 256;
-    /// The state after the prefix, and the masks of plain IPv6 and IPv4 packets.
-    static USUAL: LazyLock<(Hasher, [[u8; HEAD]; 2])> = LazyLock::new(|| {
-        let mut after_prefix = Hasher::new();
-        after_prefix.update(&PREFIX);
-        let masks = [false, true].map(|ipv4| {
-            let mut mask = [0; HEAD];
-            Layout::plain(ipv4).apply(&mut mask);
-            mask
-        });
-        (after_prefix, masks)
-    });
-    if layout != Layout::plain(layout.ipv4) {
+    static PLAIN: LazyLock<[Start; 2]> =
+        LazyLock::new(|| [false, true].map(|ipv4| Start::of(Layout::plain(ipv4))));
+    if layout != Layout::plain(layout.ipv4) || covered.len() < layout.bth_offset + Bth::LEN {
         return crc32fast::hash(&input(covered, layout));
     }
-    let (mut crc, mut head) = (USUAL.0.clone(), USUAL.1[usize::from(layout.ipv4)]);
-    let mut mask =
-        |start: &[u8]| (head.iter_mut().zip(start)).for_each(|(bits, byte)| *bits |= byte);
-    let Some(start) = covered.first_chunk::<HEAD>() else {
-        mask(covered);
-        crc.update(&head[..covered.len()]);
-        return crc.finalize();
-    };
-    mask(start);
-    let len = match covered.len() % BLOCK {
-        len if (layout.bth_offset + Bth::LEN..=HEAD).contains(&len) => len,
-        _ => HEAD,
-    };
-    crc.update(&head[..len]);
-    crc.update(&covered[len..]);
+    let mut crc = Hasher::new_with_initial(PLAIN[usize::from(layout.ipv4)].initial(covered));
+    crc.update(covered);
     crc.finalize()
+}
+
+/// Gives a packet's ICRC in one pass over its bytes as they are. A CRC is linear, so setting a
+/// variant bit has the same effect as a certain change of the initial value.
+struct Start {
+    after_prefix: u32,
+    /// For each mask: the offset of its byte, and the change for each value of that.
+    changes: Vec<(usize, [u32; 256])>,
+}
+
+impl Start {
+    fn of(layout: Layout) -> Start {
+        const POLYNOMIAL: u32 = 0xedb8_8320;
+        let one_bit_back = |state: u32, _| match state >> 31 {
+            0 => state << 1,
+            _ => (state ^ POLYNOMIAL) << 1 | 1,
+        };
+        let changes = |mask: Mask| {
+            let of_bit: [u32; 8] =
+                std::array::from_fn(|bit| (0..8 * mask.offset).fold(1 << bit, one_bit_back));
+            std::array::from_fn(|byte| {
+                let set = (0..8).filter(|bit| (mask.bits & !(byte as u8)) >> bit & 1 == 1);
+                set.fold(0, |all, bit| all ^ of_bit[bit])
+            })
+        };
+        Start {
+            after_prefix: crc32fast::hash(&PREFIX),
+            changes: (layout.masks().map(|mask| (mask.offset, changes(mask)))).collect(),
+        }
+    }
+
+    fn initial(&self, covered: &[u8]) -> u32 {
+        (self.changes.iter()).fold(self.after_prefix, |initial, (offset, changes)| {
+            initial ^ changes[usize::from(covered[*offset])]
+        })
+    }
 }
