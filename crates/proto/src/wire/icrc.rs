@@ -6,6 +6,7 @@ use crc32fast::Hasher;
 
 use serde::{Deserialize, Serialize};
 
+use super::register::Rewind;
 use super::{Bth, Ip, Udp};
 
 pub const LEN: usize = 4;
@@ -138,14 +139,9 @@ struct Start {
 
 impl Start {
     fn of(layout: Layout) -> Start {
-        const POLYNOMIAL: u32 = 0xedb8_8320;
-        let one_bit_back = |state: u32, _| match state >> 31 {
-            0 => state << 1,
-            _ => (state ^ POLYNOMIAL) << 1 | 1,
-        };
         let changes = |mask: Mask| {
-            let of_bit: [u32; 8] =
-                std::array::from_fn(|bit| (0..8 * mask.offset).fold(1 << bit, one_bit_back));
+            let rewind = Rewind::over(mask.offset);
+            let of_bit: [u32; 8] = std::array::from_fn(|bit| rewind.apply(1 << bit));
             std::array::from_fn(|byte| {
                 let set = (0..8).filter(|bit| (mask.bits & !(byte as u8)) >> bit & 1 == 1);
                 set.fold(0, |all, bit| all ^ of_bit[bit])
