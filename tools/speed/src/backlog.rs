@@ -11,7 +11,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use softroce_io::link::{Batch, Link, PacketLink, PacketOptions};
-use softroce_proto::wire::{Frame, Psn, Qpn, ROCE_PORT, Start};
+use softroce_proto::wire::{Frame, Psn, Qpn, ROCE_PORT, Start, register};
 
 use crate::bare;
 use crate::network::{FAR, NEAR, Network};
@@ -206,7 +206,8 @@ fn drain_bare(network: &Network, len: usize) -> Result<f64> {
         sender.fill()?;
         let start = Instant::now();
         let count = far.receive(usize::MAX, &mut |received| {
-            black_box(crc32fast::hash(received.frame));
+            let (_ethernet, datagram) = received.frame.split_at(14);
+            black_box(register::feed(0, datagram));
             if let Some(start) = received.frame.len().checked_sub(len) {
                 black_box(&mut region).copy_from_slice(&received.frame[start..]);
             }

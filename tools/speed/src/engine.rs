@@ -15,7 +15,9 @@ use softroce_proto::transport::memory::{Dense, Memory};
 use softroce_proto::transport::{
     Address, DomainId, Engine, QpAttributes, QpConfig, ReceiveSource, Region,
 };
-use softroce_proto::wire::{Envelope, Frame, Headers, Opcode, Psn, Qpn, ROCE_PORT, Reth, Start};
+use softroce_proto::wire::{
+    Envelope, Frame, Headers, Opcode, Psn, Qpn, ROCE_PORT, Reth, Start, register,
+};
 
 use crate::network::{FAR, NEAR};
 use crate::table::{Table, Target};
@@ -153,7 +155,7 @@ impl Work {
             let start = Instant::now();
             for (index, frame) in self.frames.iter().enumerate() {
                 let payload = &frame[frame.len() - 4 - self.len..][..self.len];
-                black_box(crc32fast::hash(payload));
+                black_box(register::feed(0, payload));
                 black_box(&mut memory)[index % BATCH * self.len..][..self.len]
                     .copy_from_slice(payload);
             }

@@ -2,11 +2,9 @@
 
 use std::sync::LazyLock;
 
-use crc32fast::Hasher;
-
 use serde::{Deserialize, Serialize};
 
-use super::register::Rewind;
+use super::register::{Rewind, feed};
 use super::{Bth, Ip, Udp};
 
 pub const LEN: usize = 4;
@@ -23,6 +21,16 @@ pub enum Icrc {
     },
     /// Some of the bytes that it covers were not seen.
     Unchecked,
+}
+
+impl Icrc {
+    #[inline(always)]
+    pub fn of(correct: u32, on_wire: u32) -> Icrc {
+        match on_wire == correct {
+            true => Icrc::Good,
+            false => Icrc::Bad { on_wire, correct },
+        }
+    }
 }
 
 /// A field that may change in flight, and so goes into the CRC as ones.
@@ -54,15 +62,8 @@ pub struct Layout {
 }
 
 impl Layout {
-    const fn plain(ipv4: bool) -> Layout {
-        Layout {
-            ipv4,
-            udp: true,
-            bth_offset: Ip::plain_header_len(ipv4) + Udp::LEN,
-        }
-    }
-
     /// In ascending order of offset.
+    #[inline(always)]
     pub fn masks(self) -> impl Iterator<Item = Mask> {
         use Variant::*;
         let network: &[(Variant, usize, u8)] = if self.ipv4 {
@@ -118,27 +119,39 @@ pub fn input(covered: &[u8], layout: Layout) -> Vec<u8> {
 }
 
 /// The ICRC of `covered`, which runs from the IP header to the end of the pad.
+#[inline]
 pub fn compute(covered: &[u8], layout: Layout) -> u32 {
-    static PLAIN: LazyLock<[Start; 2]> =
-        LazyLock::new(|| [false, true].map(|ipv4| Start::of(Layout::plain(ipv4))));
-    if layout != Layout::plain(layout.ipv4) || covered.len() < layout.bth_offset + Bth::LEN {
-        return crc32fast::hash(&input(covered, layout));
+    match layout {
+        _ if covered.len() < layout.bth_offset + Bth::LEN => {}
+        Start::<true>::LAYOUT => return V4.compute(covered),
+        Start::<false>::LAYOUT => return V6.compute(covered),
+        _ => {}
     }
-    let mut crc = Hasher::new_with_initial(PLAIN[usize::from(layout.ipv4)].initial(covered));
-    crc.update(covered);
-    crc.finalize()
+    !feed(u32::MAX, &input(covered, layout))
 }
+
+/// Those of IPv6.
+const MOST_MASKS: usize = 9;
+
+static V4: LazyLock<Start<true>> = LazyLock::new(Start::new);
+static V6: LazyLock<Start<false>> = LazyLock::new(Start::new);
 
 /// Gives a packet's ICRC in one pass over its bytes as they are. A CRC is linear, so setting a
 /// variant bit has the same effect as a certain change of the initial value.
-struct Start {
+struct Start<const IPV4: bool> {
     after_prefix: u32,
-    /// For each mask: the offset of its byte, and the change for each value of that.
-    changes: Vec<(usize, [u32; 256])>,
+    /// For each mask: the change for each value of its byte.
+    changes: [[u32; 256]; MOST_MASKS],
 }
 
-impl Start {
-    fn of(layout: Layout) -> Start {
+impl<const IPV4: bool> Start<IPV4> {
+    const LAYOUT: Layout = Layout {
+        ipv4: IPV4,
+        udp: true,
+        bth_offset: Ip::plain_header_len(IPV4) + Udp::LEN,
+    };
+
+    fn new() -> Self {
         let changes = |mask: Mask| {
             let rewind = Rewind::over(mask.offset);
             let of_bit: [u32; 8] = std::array::from_fn(|bit| rewind.apply(1 << bit));
@@ -147,15 +160,19 @@ impl Start {
                 set.fold(0, |all, bit| all ^ of_bit[bit])
             })
         };
+        let mut tables = Self::LAYOUT.masks().map(changes);
         Start {
-            after_prefix: crc32fast::hash(&PREFIX),
-            changes: (layout.masks().map(|mask| (mask.offset, changes(mask)))).collect(),
+            after_prefix: feed(u32::MAX, &PREFIX),
+            changes: std::array::from_fn(|_| tables.next().unwrap_or([0; 256])),
         }
     }
 
-    fn initial(&self, covered: &[u8]) -> u32 {
-        (self.changes.iter()).fold(self.after_prefix, |initial, (offset, changes)| {
-            initial ^ changes[usize::from(covered[*offset])]
-        })
+    #[inline(always)]
+    fn compute(&self, covered: &[u8]) -> u32 {
+        let masks = Self::LAYOUT.masks().enumerate();
+        let initial = masks.fold(self.after_prefix, |initial, (index, mask)| {
+            initial ^ self.changes[index][usize::from(covered[mask.offset])]
+        });
+        !feed(initial, covered)
     }
 }

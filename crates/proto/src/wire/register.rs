@@ -1,5 +1,8 @@
 //! Arithmetic on a reflected CRC register, which is a polynomial with x^0 in its top bit.
 
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+
 const ONE: u32 = 1 << 31;
 
 /// A CRC polynomial: that of the ICRC, or that of CRC-32C, which senders use by mistake.
@@ -84,7 +87,12 @@ impl Polynomial {
 }
 
 /// The CRC-32 register after `bytes`, with no inversion at either end.
+#[inline(always)]
 pub fn feed(register: u32, bytes: &[u8]) -> u32 {
+    #[cfg(target_arch = "x86_64")]
+    if let Some(register) = avx512::feed(register, bytes) {
+        return register;
+    }
     let mut crc = crc32fast::Hasher::new_with_initial(!register);
     crc.update(bytes);
     !crc.finalize()

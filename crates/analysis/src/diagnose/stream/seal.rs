@@ -2,7 +2,7 @@
 //!
 //! That costs nothing for a packet that is sent once, and needs no copy of the payload.
 
-use crate::wire::{Ip, Roce, Udp};
+use crate::wire::{Ip, Roce, Udp, register};
 
 /// A good ICRC, and the covered bytes that a retransmission may change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,8 +49,6 @@ impl Seal {
         for (index, offset) in self.offsets().into_iter().enumerate() {
             difference[offset] = self.varying[index] ^ other.varying[index];
         }
-        let mut from_zero = crc32fast::Hasher::new_with_initial(u32::MAX);
-        from_zero.update(&difference);
-        !from_zero.finalize() == self.icrc ^ other.icrc
+        register::feed(0, &difference) == self.icrc ^ other.icrc
     }
 }

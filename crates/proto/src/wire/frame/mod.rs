@@ -206,10 +206,7 @@ impl<'a> Roce<'a> {
         else {
             return Icrc::Unchecked;
         };
-        match icrc::compute(covered, layout) {
-            correct if correct == on_wire => Icrc::Good,
-            correct => Icrc::Bad { on_wire, correct },
-        }
+        Icrc::of(icrc::compute(covered, layout), on_wire)
     }
 }
 
