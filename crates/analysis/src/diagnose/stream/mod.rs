@@ -174,6 +174,12 @@ impl Stream {
         }
     }
 
+    /// Forgets the acknowledged requests, as far as they lie beyond this depth.
+    pub fn forget_acknowledged(&mut self, depth: usize) {
+        let acknowledged = self.acked.map_or(0, |at| self.history.count_up_to(at - 1));
+        (self.history).forget_beyond(self.history.sent.len() - acknowledged + depth);
+    }
+
     /// The flow was held against a connection that is not its own.
     pub fn forget_params(&mut self) {
         self.numbering = Default::default();

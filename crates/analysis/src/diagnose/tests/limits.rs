@@ -1,13 +1,16 @@
 //! Memory does not grow with the traffic, and a limit that is reached is said.
 
+use std::time::Duration;
+
 use super::scene::{ACK, Scene};
 use super::script::Script;
 use super::{feed, named};
 use crate::diagnose::findings::MAX_FINDINGS;
 use crate::diagnose::flows::MAX_FLOWS;
-use crate::diagnose::{Analyser, Options};
+use crate::diagnose::history::Sent;
+use crate::diagnose::{Analyser, Observation, Options};
 use crate::rules::Severity;
-use crate::wire::{Nak, Operation, Psn};
+use crate::wire::{Nak, Operation, Psn, Start};
 
 #[test]
 fn a_long_clean_flow_allocates_nothing() {
@@ -107,4 +110,36 @@ fn lossy_connections_that_come_and_go_take_no_more_memory() {
         [300, 200].map(|times| allocation_counter::measure(|| connect(times)).bytes_current);
     assert!(later < first / 20, "{first} bytes, then {later} more");
     assert!(named(&analyser.finish(), Severity::Error).is_empty());
+}
+
+/// The bytes that an analyser has more after 128 senders have come and vanished, each this many
+/// milliseconds after the last.
+fn cost_of_vanished_senders(apart: u64, is_acknowledged: bool) -> i64 {
+    let (mut script, mut analyser) = (Script::new(), Analyser::new(Options::default()));
+    let mut come_and_vanish = |hosts: std::ops::Range<u32>| {
+        for host in hosts {
+            script.scene.client.address = std::net::Ipv4Addr::from(0xc613_0000 + host).into();
+            script.frames.clear();
+            script.writes(0..250);
+            if is_acknowledged {
+                script.answer(ACK, 249);
+            }
+            for (index, frame) in (0..).zip(&script.frames) {
+                let mut observation =
+                    Observation::new(u64::from(host) * 251 + index + 1, Start::Ethernet, frame);
+                observation.place.time = Some(Duration::from_millis(u64::from(host) * apart));
+                analyser.observe(&observation);
+            }
+        }
+    };
+    come_and_vanish(0..128);
+    allocation_counter::measure(|| come_and_vanish(128..256)).bytes_current
+}
+
+#[test]
+fn a_flow_that_is_long_silent_keeps_only_its_unacknowledged_requests() {
+    let history = 128 * 250 * size_of::<Sent>() as i64;
+    assert!(cost_of_vanished_senders(1000, true) < history / 2);
+    assert!(cost_of_vanished_senders(1000, false) > history);
+    assert!(cost_of_vanished_senders(1, true) > history);
 }

@@ -3,6 +3,7 @@
 mod declared;
 mod pairing;
 mod placement;
+mod pruning;
 mod routine;
 mod traffic;
 
@@ -45,6 +46,7 @@ pub struct Tracker {
     allowed_silence: Duration,
     /// Of the flows that are over.
     lacking: Lacking,
+    pruning: pruning::Pruning,
 }
 
 impl Tracker {
@@ -66,6 +68,7 @@ impl Tracker {
             sender: declared.bench.sender,
             allowed_silence: Silence::BEFORE_A_CLOSE,
             lacking: Lacking::default(),
+            pruning: Default::default(),
         }
     }
 
@@ -125,6 +128,7 @@ impl Tracker {
         if self.flows.len() >= MAX_FLOWS {
             self.retire_quietest(judge);
         }
+        self.pruning.note_opened(&mut self.flows, judge.place);
         let id = self.flows.open(judge.subject, judge.place);
         if let Some((flow, sender)) = self.flows.get_mut(id).zip(self.sender) {
             flow.sender = sender;
