@@ -1,6 +1,5 @@
 //! Recognises one file by its content, and streams its packets.
 
-use std::io::Read;
 use std::sync::Arc;
 
 use super::bus::{Buses, Playback};
@@ -8,7 +7,7 @@ use super::compression::Compression;
 use super::pcap::Pcap;
 use super::pcapng::{self, Pcapng};
 use super::remarks::Remarks;
-use super::source::Source;
+use super::source::{Input, Source};
 use super::text::{self, Opened, Text};
 use super::{Error, Options, Place, Plain, Record, Rereadable, waveform};
 
@@ -63,11 +62,7 @@ pub struct Decoder<'r> {
 }
 
 impl<'r> Decoder<'r> {
-    pub fn open(
-        input: impl Read + Send + 'r,
-        options: &Options,
-        remarks: &mut Remarks,
-    ) -> Result<Self, Error> {
+    pub fn open(input: Input<'r>, options: &Options, remarks: &mut Remarks) -> Result<Self, Error> {
         let mut source = Source::new(input);
         if let Some(compression) = Compression::of(source.peek(Compression::MAGIC_LEN)?) {
             source.decode(|input| compression.decoder(input));
@@ -83,7 +78,7 @@ impl<'r> Decoder<'r> {
 
     pub fn of_buses(playback: Playback) -> Self {
         Self {
-            source: Source::new(std::io::empty()),
+            source: Source::new(Input::of_stream(std::io::empty())),
             format: Format::Buses(playback),
             block: None,
         }
@@ -94,6 +89,11 @@ impl<'r> Decoder<'r> {
             Format::Buses(playback) => Some(&playback.buses),
             _ => None,
         }
+    }
+
+    /// A text is read in lines, whose ends are not those of its records.
+    pub fn is_capture(&self) -> bool {
+        matches!(self.format, Format::Pcap(_) | Format::Pcapng(_))
     }
 
     /// Says whether there is another record. Damage behind a first frame only ends the file, unless

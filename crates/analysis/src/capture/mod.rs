@@ -7,6 +7,7 @@
 //! off, name the byte of a fault, and number frames as Wireshark does. `pcap-file` yields only
 //! whole records.
 
+mod ahead;
 mod bus;
 mod compression;
 mod coverage;
@@ -34,6 +35,7 @@ mod writer;
 #[cfg(test)]
 mod tests;
 
+pub(crate) use ahead::Share;
 pub use bus::{BusChoice, Buses, Origin};
 pub use coverage::{Extent, LineCounts, Shortfall};
 pub use error::{Error, Place};

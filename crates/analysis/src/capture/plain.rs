@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::Record;
 use super::link_layer::{ETHER_TYPE_IPV4, ETHER_TYPE_IPV6, ETHERNET_HEADER_LEN};
 use crate::wire::icrc::{self, Layout};
-use crate::wire::{Bth, Ip, Start, Udp, Vlan};
+use crate::wire::{Bth, Icrc, Ip, Start, Udp, Vlan};
 
 const FCS_LEN: usize = 4;
 const ETHER_TYPE_VLAN: u16 = 0x8100;
@@ -91,29 +91,16 @@ impl Shape {
         })
     }
 
-    /// From the IP header to the pad, and the ICRC.
     #[inline(always)]
-    fn datagram(self, frame: &[u8]) -> (&[u8], &[u8; icrc::LEN]) {
-        let datagram = &frame[self.start.into()..self.end as usize];
-        datagram.split_last_chunk().expect("it is plain")
-    }
-
-    /// From the BTH to the pad.
-    #[inline(always)]
-    pub fn transport(self, frame: &[u8]) -> &[u8] {
-        &self.datagram(frame).0[bth_offset(self.v4)..]
-    }
-
-    /// The ICRC on the wire, and the correct one.
-    #[inline(always)]
-    pub fn icrcs(self, frame: &[u8]) -> (u32, u32) {
+    pub fn icrc(self, frame: &[u8]) -> Icrc {
         let layout = Layout {
             ipv4: self.v4,
             udp: true,
             bth_offset: bth_offset(self.v4),
         };
-        let (covered, icrc) = self.datagram(frame);
-        (u32::from_le_bytes(*icrc), icrc::compute(covered, layout))
+        let datagram = &frame[self.start.into()..self.end as usize];
+        let (covered, on_wire) = datagram.split_last_chunk().expect("it is plain");
+        Icrc::of(icrc::compute(covered, layout), u32::from_le_bytes(*on_wire))
     }
 }
 

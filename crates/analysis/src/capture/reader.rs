@@ -12,8 +12,9 @@ use super::bus::Playback;
 use super::decoder::{Decoder, HEAD_LEN};
 use super::remarks::Remarks;
 use super::rotation::Queue;
+use super::source::Input;
 use super::{
-    Buses, Error, Extent, FileSpan, LineCounts, Options, Place, Plain, Record, Rereadable,
+    Buses, Error, Extent, FileSpan, LineCounts, Options, Place, Plain, Record, Rereadable, Share,
     Shortfall, packets, tunnel, waveform,
 };
 use crate::wire::ROCE_PORT;
@@ -36,6 +37,10 @@ impl<'r> Reader<'r> {
     /// Reads enough of `input` to know what it is, which is all of a waveform or a table. The
     /// reader does its own buffering.
     pub fn open(input: impl Read + Send + 'r, options: &Options) -> Result<Self, Error> {
+        Self::of_input(Input::of_stream(input), options)
+    }
+
+    fn of_input(input: Input<'r>, options: &Options) -> Result<Self, Error> {
         let mut reader = Self::new(None);
         reader.decoder = Some(Decoder::open(input, options, &mut reader.remarks)?);
         Ok(reader)
@@ -52,7 +57,7 @@ impl<'r> Reader<'r> {
             .read_at(&mut head, 0)
             .map_or(&[][..], |len| &head[..len]);
         let Some(kind) = waveform::Kind::of_plain(head) else {
-            return Self::open(watch(file), options);
+            return Self::of_input(Input::of_file(file, watch), options);
         };
         let mut reader = Self::new(None);
         let file = Rereadable::of_file(file)?;
@@ -102,10 +107,10 @@ impl<'r> Reader<'r> {
     }
 
     /// Reads into this buffer for as long as it has room and the file lasts. The bytes of a record
-    /// that lie in it are still there after [`Self::reclaim`].
-    pub(crate) fn lend(&mut self, buffer: Vec<u8>) {
+    /// that lie in it are still there after [`Self::reclaim`]. `share` has been read to its start.
+    pub(crate) fn lend(&mut self, buffer: Vec<u8>, share: Option<&Share>) {
         match &mut self.decoder {
-            Some(decoder) => decoder.source.lend(buffer),
+            Some(decoder) => decoder.source.lend(buffer, share),
             None => self.lent = buffer,
         }
     }
@@ -115,6 +120,17 @@ impl<'r> Reader<'r> {
             Some(decoder) if self.lent.is_empty() => decoder.source.reclaim(),
             _ => std::mem::take(&mut self.lent),
         }
+    }
+
+    /// For two threads that take turns: what this one can read ahead for its next turn.
+    pub(crate) fn deal(&mut self, len: usize) -> Option<Share> {
+        let decoder = self.decoder.as_mut().filter(|it| it.is_capture())?;
+        decoder.source.deal(len)
+    }
+
+    /// Whether the next record begins in the share of the other thread.
+    pub(crate) fn is_in_share(&self) -> bool {
+        (self.decoder.as_ref()).is_some_and(|decoder| decoder.source.until_share() == 0)
     }
 
     /// The next packet, if it is plain and at hand. If not, [`Self::next_record`] gives it.

@@ -2,12 +2,13 @@
 
 use std::collections::HashMap;
 use std::fs::{self, File};
-use std::io::Read;
+use std::io::{Read, Seek};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::source::Input;
 use super::{Error, Options, Reader, Rereadable, open_file};
 
 /// The files of a capture, in the order of their first packets.
@@ -111,11 +112,11 @@ impl Rotation {
     }
 
     /// Each file is read through `watch`. The reader's errors name their file.
-    pub fn reader<'r, R: Read + Send + 'static>(
+    pub fn reader<'r, R: Read + Seek + Send + 'static>(
         &self,
         watch: impl Fn(File) -> R + Send + 'static,
     ) -> Reader<'r> {
-        let watch = Box::new(move |file| Box::new(watch(file)) as _);
+        let watch = Box::new(move |file| Input::of_file(file, &watch));
         Reader::new(Some(Queue {
             parts: self.parts.clone().into_iter(),
             options: self.options.clone(),
@@ -128,7 +129,7 @@ impl Rotation {
 pub(super) struct Queue {
     pub parts: std::vec::IntoIter<Part>,
     pub options: Options,
-    pub watch: Box<dyn Fn(File) -> Box<dyn Read + Send> + Send>,
+    pub watch: Box<dyn Fn(File) -> Input<'static> + Send>,
 }
 
 /// Where one of several files lies in the capture, whose frames are numbered right through.

@@ -1,14 +1,44 @@
 //! A window on the input that grows to hold one record, and undoes compression.
 
-use std::io::{self, Cursor, ErrorKind, Read};
+use std::fs::File;
+use std::io::{self, Cursor, ErrorKind, Read, SeekFrom};
+use std::ops::Range;
 
+use super::ahead::{Seekable, Share, Shares};
 use super::compression::Compression;
 use super::{Error, Place};
 
 const CHUNK: usize = 128 << 10;
 
+pub enum Input<'r> {
+    Stream(Box<dyn Read + Send + 'r>),
+    File(Box<dyn Seekable>, Shares),
+}
+
+impl<'r> Input<'r> {
+    pub fn of_stream(stream: impl Read + Send + 'r) -> Self {
+        Input::Stream(Box::new(stream))
+    }
+
+    pub fn of_file<R: Seekable + 'static>(file: File, watch: impl FnOnce(File) -> R) -> Self {
+        match Shares::of(&file) {
+            Some(shares) => Input::File(Box::new(watch(file)), shares),
+            None => Input::of_stream(watch(file)),
+        }
+    }
+}
+
+impl Read for Input<'_> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        match self {
+            Input::Stream(stream) => stream.read(buffer),
+            Input::File(file, _) => file.read(buffer),
+        }
+    }
+}
+
 pub struct Source<'r> {
-    input: Box<dyn Read + Send + 'r>,
+    input: Input<'r>,
     buffer: Vec<u8>,
     /// The buffer is a caller's, and no byte in it may be moved.
     is_lent: bool,
@@ -26,9 +56,9 @@ pub struct Source<'r> {
 }
 
 impl<'r> Source<'r> {
-    pub fn new(input: impl Read + Send + 'r) -> Self {
+    pub fn new(input: Input<'r>) -> Self {
         Self {
-            input: Box::new(input),
+            input,
             buffer: vec![0; CHUNK],
             is_lent: false,
             parked: Vec::new(),
@@ -49,8 +79,8 @@ impl<'r> Source<'r> {
     ) {
         self.leave_lent();
         let seen = Cursor::new(self.buffer[self.begin..self.end].to_vec());
-        let rest = std::mem::replace(&mut self.input, Box::new(io::empty()));
-        self.input = Box::new(decoder(match self.exhausted {
+        let rest = std::mem::replace(&mut self.input, Input::of_stream(io::empty()));
+        self.input = Input::of_stream(decoder(match self.exhausted {
             true => Box::new(seen),
             false => Box::new(seen.chain(rest)),
         }));
@@ -87,10 +117,40 @@ impl<'r> Source<'r> {
     }
 
     /// Reads into this buffer for as long as it has room. What is taken from there stays in place.
-    pub fn lend(&mut self, buffer: Vec<u8>) {
+    /// `share` has been read to its start.
+    pub fn lend(&mut self, buffer: Vec<u8>, share: Option<&Share>) {
         self.parked = buffer;
-        if self.window().len() <= self.parked.len() {
+        if let Some(rest) = share.and_then(|share| self.skip(share)) {
+            (self.begin, self.end, self.is_lent) = (rest.start, rest.end, true);
+            std::mem::swap(&mut self.buffer, &mut self.parked);
+        } else if self.window().len() <= self.parked.len() {
             self.swap_buffers();
+        }
+    }
+
+    /// If the share has the next bytes: moves the input past it, and says where they lie.
+    fn skip(&mut self, share: &Share) -> Option<Range<usize>> {
+        let Input::File(file, shares) = &mut self.input else {
+            return None;
+        };
+        let rest = (shares.rest_of(share, self.position)).filter(|_| !self.exhausted)?;
+        let end = self.position + rest.len() as u64;
+        file.seek(SeekFrom::Start(end)).ok().map(|_| rest)
+    }
+
+    /// A share of about this length, if the input is a regular file.
+    pub fn deal(&mut self, len: usize) -> Option<Share> {
+        match &mut self.input {
+            Input::File(_, shares) => Some(shares.deal(self.position, len as u64)),
+            Input::Stream(_) => None,
+        }
+    }
+
+    /// How many bytes are left before the share of another thread.
+    pub fn until_share(&self) -> u64 {
+        match &self.input {
+            Input::File(_, shares) => shares.stop().saturating_sub(self.position),
+            Input::Stream(_) => u64::MAX,
         }
     }
 
@@ -128,7 +188,8 @@ impl<'r> Source<'r> {
             (self.begin, self.end) = (0, self.end - self.begin);
             self.buffer.resize(self.buffer.len().max(len), 0);
         }
-        let limit = self.buffer.len().min(self.begin + len.max(CHUNK));
+        let chunk = self.until_share().min(CHUNK as u64) as usize;
+        let limit = self.buffer.len().min(self.begin + len.max(chunk));
         while self.end - self.begin < len && !self.exhausted {
             match self.input.read(&mut self.buffer[self.end..limit]) {
                 Ok(0) => self.exhausted = true,

@@ -313,6 +313,7 @@ pub struct Flows {
     slots: Vec<Slot>,
     free: Vec<u32>,
     by_subject: FxHashMap<FlowKey, FlowId>,
+    found_last: Option<(FlowKey, FlowId)>,
     /// Oldest first.
     by_path: FxHashMap<Path, VecDeque<Neighbour>>,
     /// The slots whose flows may have changed since they were summed up in `by_path`.
@@ -333,12 +334,16 @@ impl Flows {
 
     #[inline]
     pub fn find(&self, subject: &Subject) -> Option<FlowId> {
-        self.find_by(&FlowKey::of(subject))
+        self.by_subject.get(&FlowKey::of(subject)).copied()
     }
 
+    /// Quick if it is the flow that was found last, as within a message.
     #[inline(always)]
-    pub fn find_by(&self, key: &FlowKey) -> Option<FlowId> {
-        self.by_subject.get(key).copied()
+    pub fn find_again(&mut self, key: &FlowKey) -> Option<FlowId> {
+        match &self.found_last {
+            Some((last, id)) if last == key => Some(*id),
+            _ => Some(self.found_last.insert((*key, *self.by_subject.get(key)?)).1),
+        }
     }
 
     pub fn open(&mut self, subject: Subject, place: Place) -> FlowId {
@@ -366,6 +371,7 @@ impl Flows {
         let flow = self.slots[id.slot as usize]
             .flow
             .take_if(|flow| flow.id == id)?;
+        self.found_last = None;
         self.free.push(id.slot);
         self.by_subject.remove(&FlowKey::of(&flow.subject));
         let neighbours = self.by_path.entry(flow.subject.path).or_default();

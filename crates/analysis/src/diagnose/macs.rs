@@ -46,9 +46,10 @@ impl Change {
 #[inline(always)]
 pub fn fault(ethernet: &Ethernet, ip: &Ip) -> Option<Cause> {
     let (destination, source) = (ethernet.destination, ethernet.source);
-    // A loopback interface has zeros at both ends.
-    if destination == Mac::ZERO && source != Mac::ZERO {
-        return Some(Cause::MacZero);
+    if destination == Mac::ZERO {
+        std::hint::cold_path();
+        // A loopback interface has zeros at both ends.
+        return (source != Mac::ZERO).then_some(Cause::MacZero);
     }
     (destination.is_multicast() && !ip.destination.is_multicast()).then_some(Cause::MacGroup)
 }

@@ -19,7 +19,7 @@ use crate::rules::Severity;
 use crate::wire::{Icrc, Roce};
 use reactions::Reactions;
 use refusals::Refusals;
-use relay::{Computed, Consumer};
+use relay::Consumer;
 
 #[derive(Debug)]
 struct Inspection {
@@ -53,7 +53,7 @@ impl Inspection {
         &mut self,
         record: &Record<'_>,
         frame: Ahead<'_>,
-        icrc: Computed,
+        icrc: Option<Icrc>,
     ) -> Option<Annotation<'_>> {
         if record.dropped_before > 0 {
             self.analyser.gap();
@@ -110,17 +110,13 @@ impl Inspection {
 
 impl Consumer for Inspection {
     #[inline(always)]
-    fn take(&mut self, record: &Record<'_>, frame: Ahead<'_>, icrc: Computed) {
+    fn take(&mut self, record: &Record<'_>, frame: Ahead<'_>, icrc: Option<Icrc>) {
         self.observe(record, frame, icrc);
-    }
-
-    fn needs_payloads(&self) -> bool {
-        self.reactions.is_on()
     }
 }
 
 #[inline(always)]
-fn observation_of<'a>(record: &Record<'a>, icrc: Computed) -> Observation<'a> {
+fn observation_of<'a>(record: &Record<'a>, icrc: Option<Icrc>) -> Observation<'a> {
     Observation {
         place: place_of(record),
         wire_len: record.original_len,
@@ -129,8 +125,7 @@ fn observation_of<'a>(record: &Record<'a>, icrc: Computed) -> Observation<'a> {
         has_no_icrc: record.has_no_icrc,
         is_from_bus: record.is_from_bus,
         unknown: record.unknown,
-        icrc: record.unknown.map(|_| Icrc::Unchecked).or(icrc.result),
-        icrc_value: icrc.on_wire,
+        icrc: record.unknown.map(|_| Icrc::Unchecked).or(icrc),
         outbound: record.direction == Some(Direction::Outbound),
         ..Observation::new(record.number, record.start, record.bytes)
     }
@@ -257,11 +252,7 @@ impl Analysis {
         reader.set_roce_port(self.options.udp_port);
         while let Some(record) = reader.next_record()? {
             let frame = Dissected::new(record.bytes, record.start, self.options.udp_port);
-            let result = frame.frame().roce().map(Roce::icrc);
-            let icrc = Computed {
-                result,
-                on_wire: None,
-            };
+            let icrc = frame.frame().roce().map(Roce::icrc);
             let vetted = Vetted::of(&observation_of(&record, icrc), self.options.udp_port);
             let ahead = vetted
                 .as_ref()
@@ -278,7 +269,7 @@ impl Analysis {
             visit(&Visit {
                 record: &record,
                 frame: &frame,
-                icrc: result,
+                icrc,
                 wire_len: uncut_len.unwrap_or(record.original_len),
                 sender: sender.map(|end_id| self.analyser.settled_end_id(end_id)),
                 findings: &findings,

@@ -45,10 +45,6 @@ impl Reactions {
         }
     }
 
-    pub fn is_on(&self) -> bool {
-        self.recovery.is_some()
-    }
-
     pub fn take_note(&mut self, note: Note, place: Place) {
         match note {
             Note::Policy(policy) => {
@@ -70,7 +66,7 @@ impl Reactions {
 
     #[inline(always)]
     pub fn take(&mut self, record: &Record<'_>) {
-        if let Some(now) = record.time.filter(|_| self.is_on()) {
+        if let Some(now) = record.time.filter(|_| self.recovery.is_some()) {
             self.follow(now, *record);
         }
     }

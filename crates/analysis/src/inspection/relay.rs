@@ -2,7 +2,7 @@
 //!
 //! A batch stays on the core that read it. Only the reader and the analyser change sides, which
 //! costs much less than handing over every packet. Between its two turns a thread computes the
-//! ICRCs and checks the frames, which needs neither.
+//! ICRCs and checks the frames, which needs neither. After them it reads ahead in a file.
 
 mod batch;
 
@@ -12,8 +12,8 @@ use crossbeam_channel::{Receiver, Sender, TryRecvError, bounded};
 
 use crate::capture::{Error, Reader, Record};
 use crate::diagnose::Ahead;
-pub use batch::Computed;
-use batch::{Batch, Plan, Size};
+use crate::wire::Icrc;
+use batch::{Batch, Size};
 
 /// A capture that fits needs no second thread.
 const FIRST_BATCH: Size = Size {
@@ -22,8 +22,8 @@ const FIRST_BATCH: Size = Size {
 };
 /// Enough to pay for moving the analyser to the other core.
 const BATCH: Size = Size {
-    bytes: 768 << 10,
-    records: 1536,
+    bytes: 1536 << 10,
+    records: 3072,
 };
 /// A batch has between so many parts of that.
 const FEWEST_PARTS: usize = 12;
@@ -33,10 +33,7 @@ const YIELDS: usize = 512;
 
 /// Takes records in their order.
 pub trait Consumer: Send {
-    fn take(&mut self, record: &Record<'_>, frame: Ahead<'_>, icrc: Computed);
-
-    /// It is asked once, after the first records.
-    fn needs_payloads(&self) -> bool;
+    fn take(&mut self, record: &Record<'_>, frame: Ahead<'_>, icrc: Option<Icrc>);
 }
 
 /// One thread's ends of the way on which something goes to the other thread and back.
@@ -70,7 +67,7 @@ impl<T> Turns<T> {
 fn work<C: Consumer>(
     readers: Turns<&mut Reader<'_>>,
     consumers: Turns<&mut C>,
-    plan: Plan,
+    udp_port: u16,
 ) -> Result<(), Error> {
     let (mut batch, mut parts, mut has_waited) = (Batch::default(), PARTS, false);
     while let Some(reader) = readers.wait(&mut has_waited) {
@@ -80,14 +77,14 @@ fn work<C: Consumer>(
             false => (parts - 1).max(FEWEST_PARTS),
         };
         let size = Size {
-            bytes: plan.size.bytes / PARTS * parts,
-            records: plan.size.records / PARTS * parts,
+            bytes: BATCH.bytes / PARTS * parts,
+            records: BATCH.records / PARTS * parts,
         };
         let has_more = batch.fill_in_place(reader, size)?;
         if has_more {
             readers.other.send(reader).ok();
         }
-        let parsed = batch.parse(&plan);
+        let parsed = batch.parse(udp_port);
         let Some(consumer) = consumers.wait(&mut has_waited) else {
             break;
         };
@@ -96,6 +93,8 @@ fn work<C: Consumer>(
             break;
         }
         consumers.other.send(consumer).ok();
+        drop(parsed);
+        batch.read_ahead();
     }
     Ok(())
 }
@@ -106,24 +105,18 @@ pub fn relay(
     udp_port: u16,
     consumer: &mut impl Consumer,
 ) -> Result<(), Error> {
-    let mut plan = Plan {
-        udp_port,
-        size: FIRST_BATCH,
-        cuts: false,
-    };
     let mut batch = Batch::default();
-    let has_more = batch.fill(reader, plan.size)?;
-    batch.give(&batch.parse(&plan), consumer);
+    let has_more = batch.fill(reader, FIRST_BATCH)?;
+    batch.give(&batch.parse(udp_port), consumer);
     if !has_more {
         return Ok(());
     }
     drop(batch);
-    (plan.size, plan.cuts) = (BATCH, !consumer.needs_payloads());
     let [own_readers, other_readers] = Turns::pair(reader);
     let [own_consumers, other_consumers] = Turns::pair(consumer);
     thread::scope(|scope| {
-        let other = scope.spawn(move || work(other_readers, other_consumers, plan));
-        let own = work(own_readers, own_consumers, plan);
+        let other = scope.spawn(move || work(other_readers, other_consumers, udp_port));
+        let own = work(own_readers, own_consumers, udp_port);
         own.and((other.join()).unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
     })
 }

@@ -157,7 +157,8 @@ macro_rules! opcodes {
             $(pub const $constant: Opcode = Opcode($value);)*
         }
 
-        static TABLE: [Row; 256] = {
+        /// Not a static, so that other crates have the row of a known opcode at compile time.
+        const TABLE: &[Row; 256] = &{
             let mut table = [Row::RESERVED; 256];
             $(table[Opcode::$constant.0 as usize] =
                 Row::new($name, Operation::$operation, Position::$position, &[$($extension),*]);)*

@@ -126,10 +126,12 @@ fn both_ways_end_in_the_same_state() {
             );
         }
         runs_with_routine += usize::from(format!("{short:?}").contains("Some(Precedent"));
-        // A report drops the precedents, which only one of the two has.
+        // A report drops the precedents, which only one of the two has, like the flow found last.
         let [short, full] = [short, full].map(|mut it| {
             let report = it.report();
-            format!("{report:?} {it:?}")
+            let state = format!("{report:?} {it:?}");
+            let (before, rest) = state.split_once("found_last: ").unwrap();
+            [before, rest.split_once("by_path: ").unwrap().1].concat()
         });
         let mut pairs = short.split(", ").zip(full.split(", "));
         assert_eq!(pairs.find(|(ours, theirs)| ours != theirs), None);

@@ -2,29 +2,27 @@
 
 use std::ops::Range;
 
-use super::Consumer;
-use crate::capture::{About, Error, Reader, Record, Shape};
+use super::{BATCH, Consumer};
+use crate::capture::{About, Error, Reader, Record, Shape, Share};
 use crate::diagnose::{Ahead, Dissected, Vetted};
 use crate::inspection::observation_of;
-use crate::wire::{Bth, Frame, Icrc, Mtu, Operation, Roce, Start};
+use crate::wire::{Frame, Icrc, Roce};
 
-/// The headers, and all of a payload that the analyser looks at.
-pub const HEAD: usize = 256;
 /// A batch goes on to the end of what has been read.
 const OVERRUN: usize = 256 << 10;
+/// A share may have more records than were expected.
+const MOST: Size = Size {
+    bytes: BATCH.bytes + OVERRUN,
+    records: 2 * BATCH.records,
+};
+const PREFETCH_DISTANCE: usize = 6;
+/// The least that a file adds to a frame.
+const RECORD_HEADER: usize = 16;
 
 #[derive(Clone, Copy)]
 pub struct Size {
     pub bytes: usize,
     pub records: usize,
-}
-
-#[derive(Clone, Copy)]
-pub struct Plan {
-    pub udp_port: u16,
-    pub size: Size,
-    /// Only the head of bulk data is given.
-    pub cuts: bool,
 }
 
 #[derive(Default)]
@@ -36,6 +34,8 @@ pub struct Batch {
     /// The input as it was read, and the addresses that this has while the reader holds it.
     input: Vec<u8>,
     lent: Range<usize>,
+    /// What the start of `input` holds for the next turn.
+    share: Option<Share>,
     /// Of the frames that do not lie in `input`.
     copies: Vec<u8>,
     /// Of all frames.
@@ -57,64 +57,9 @@ enum Form {
 /// The frames of a batch.
 pub struct Parsed<'a> {
     /// For each record.
-    frames: Vec<(Computed, Option<Vetted<'a>>)>,
+    frames: Vec<(Option<Icrc>, Option<Vetted<'a>>)>,
     /// For each record that is not vetted.
     dissected: Vec<Dissected<'a>>,
-}
-
-/// What is known of the ICRC of a record whose end may have been left out.
-#[derive(Clone, Copy, Debug, Default)]
-pub struct Computed {
-    pub result: Option<Icrc>,
-    /// Where the end was left out.
-    pub on_wire: Option<u32>,
-}
-
-impl Computed {
-    #[inline(always)]
-    fn of_plain(frame: &[u8], shape: Shape, plan: &Plan) -> Computed {
-        let (on_wire, correct) = shape.icrcs(frame);
-        let is_good = on_wire == correct;
-        Computed {
-            result: Some(if is_good {
-                Icrc::Good
-            } else {
-                Icrc::Bad { on_wire, correct }
-            }),
-            on_wire: (plan.cuts && is_good && is_bulk(shape.transport(frame))).then_some(on_wire),
-        }
-    }
-
-    fn of_other(bytes: &[u8], start: Start, plan: &Plan) -> Computed {
-        if start == Start::Ethernet
-            && let Some(shape) = Shape::of(bytes, plan.udp_port)
-        {
-            return Computed::of_plain(bytes, shape, plan);
-        }
-        let frame = Frame::parse(bytes, start, plan.udp_port);
-        let result = frame.roce().map(Roce::icrc);
-        let may_cut = |roce: &&Roce<'_>| {
-            plan.cuts
-                && result == Some(Icrc::Good)
-                && roce.offset < HEAD / 2
-                && is_bulk(roce.transport())
-        };
-        let on_wire = frame.roce().filter(may_cut).and_then(Roce::icrc_on_wire);
-        Computed { result, on_wire }
-    }
-}
-
-/// A full packet of a WRITE or a READ response.
-#[inline(always)]
-fn is_bulk(transport: &[u8]) -> bool {
-    let Some(bth) = Bth::parse(transport) else {
-        return false;
-    };
-    let payload_len = transport.len().saturating_sub(bth.overhead());
-    matches!(
-        bth.opcode.operation(),
-        Operation::Write | Operation::ReadResponse
-    ) && Mtu::from_bytes(payload_len as u64).is_some()
 }
 
 impl Batch {
@@ -125,7 +70,7 @@ impl Batch {
         self.comments.clear();
         self.copies.clear();
         self.len = 0;
-        while !self.has(size) {
+        while !self.has(size) && !reader.is_in_share() {
             let Some(record) = &reader.next_record()? else {
                 return Ok(false);
             };
@@ -140,15 +85,27 @@ impl Batch {
         Ok(true)
     }
 
-    /// As [`Self::fill`], but the frames stay where they are read to.
+    /// As [`Self::fill`], but the frames stay where they are read to. A batch that was read ahead
+    /// has the size that was given the time before.
     pub fn fill_in_place(&mut self, reader: &mut Reader<'_>, size: Size) -> Result<bool, Error> {
         (self.input).resize(self.input.len().max(size.bytes + OVERRUN), 0);
         let addresses = self.input.as_ptr_range();
         self.lent = addresses.start.addr()..addresses.end.addr();
-        reader.lend(std::mem::take(&mut self.input));
-        let has_more = self.fill(reader, size);
+        reader.lend(std::mem::take(&mut self.input), self.share.as_ref());
+        // To stop within a share would waste the other thread's.
+        let most = self.share.as_ref().map_or(size, |_| MOST);
+        let has_more = self.fill(reader, most);
         (self.input, self.lent) = (reader.reclaim(), 0..0);
+        let record_len = self.len / self.records.len().max(1) + RECORD_HEADER;
+        self.share = reader.deal(size.bytes.min(size.records * record_len));
         has_more
+    }
+
+    /// Once the frames are no longer needed.
+    pub fn read_ahead(&mut self) {
+        if let Some(share) = &mut self.share {
+            share.read_into(&mut self.input);
+        }
     }
 
     fn has(&self, size: Size) -> bool {
@@ -187,30 +144,20 @@ impl Batch {
         });
     }
 
-    /// As much as is given with this ICRC.
     #[inline(always)]
-    fn bytes_of(&self, kept: &Kept, icrc: Computed) -> &[u8] {
+    fn bytes_of(&self, kept: &Kept) -> &[u8] {
         let all = if kept.is_copy {
             &self.copies
         } else {
             &self.input
         };
-        let bytes = &all[kept.bytes.start as usize..kept.bytes.end as usize];
-        match icrc.on_wire {
-            Some(_) => &bytes[..HEAD],
-            None => bytes,
-        }
+        &all[kept.bytes.start as usize..kept.bytes.end as usize]
     }
 
     /// Calls `take` in two places, so that it is compiled for plain records by itself.
     #[inline(always)]
-    fn with_record<'b, T>(
-        &'b self,
-        kept: &Kept,
-        icrc: Computed,
-        take: impl FnOnce(&Record<'b>) -> T,
-    ) -> T {
-        let bytes = self.bytes_of(kept, icrc);
+    fn with_record<'b, T>(&'b self, kept: &Kept, take: impl FnOnce(&Record<'b>) -> T) -> T {
+        let bytes = self.bytes_of(kept);
         match kept.form {
             Form::Plain(about, _) => take(&about.record(bytes)),
             Form::Other(index) => {
@@ -224,39 +171,41 @@ impl Batch {
         }
     }
 
+    /// `None` unless it is RoCE.
     #[inline(always)]
-    fn icrc_of(&self, kept: &Kept, plan: &Plan) -> Computed {
-        let bytes = self.bytes_of(kept, Computed::default());
+    fn icrc_of(&self, kept: &Kept, udp_port: u16) -> Option<Icrc> {
+        let bytes = self.bytes_of(kept);
         match kept.form {
-            Form::Plain(_, shape) => Computed::of_plain(bytes, shape, plan),
-            Form::Other(index) => Computed::of_other(bytes, self.others[index].0.start, plan),
+            Form::Plain(_, shape) => Some(shape.icrc(bytes)),
+            Form::Other(index) => {
+                let frame = Frame::parse(bytes, self.others[index].0.start, udp_port);
+                frame.roce().map(Roce::icrc)
+            }
         }
     }
 
     #[inline(never)]
-    pub fn parse(&self, plan: &Plan) -> Parsed<'_> {
+    pub fn parse(&self, udp_port: u16) -> Parsed<'_> {
         let mut frames = Vec::with_capacity(self.records.len());
         for kept in &self.records {
-            let icrc = self.icrc_of(kept, plan);
+            let icrc = self.icrc_of(kept, udp_port);
             let (_, vetted) = frames.push_mut((icrc, None));
             self.with_record(
                 kept,
-                icrc,
                 #[inline(always)]
-                |record| Vetted::put(vetted, &observation_of(record, icrc), plan.udp_port),
+                |record| Vetted::put(vetted, &observation_of(record, icrc), udp_port),
             );
         }
         let all = self.records.iter().zip(&frames);
         let rest =
             all.filter_map(|(kept, (icrc, vetted))| vetted.is_none().then_some((kept, *icrc)));
-        let mut dissected = Vec::from_iter(rest.clone().map(|(kept, icrc)| {
-            let (bytes, start) =
-                self.with_record(kept, icrc, |record| (record.bytes, record.start));
-            Dissected::unaddressed(Frame::parse(bytes, start, plan.udp_port), start)
+        let mut dissected = Vec::from_iter(rest.clone().map(|(kept, _)| {
+            let (bytes, start) = self.with_record(kept, |record| (record.bytes, record.start));
+            Dissected::unaddressed(Frame::parse(bytes, start, udp_port), start)
         }));
         for ((_, icrc), frame) in rest.zip(&mut dissected) {
             frame.address();
-            if let Some(Icrc::Bad { .. }) = icrc.result {
+            if let Some(Icrc::Bad { .. }) = icrc {
                 frame.segments();
             }
         }
@@ -265,14 +214,17 @@ impl Batch {
 
     pub fn give(&self, parsed: &Parsed<'_>, consumer: &mut impl Consumer) {
         let mut rest = parsed.dissected.iter();
+        let mut upcoming = parsed.frames.iter().skip(PREFETCH_DISTANCE);
         for (kept, (icrc, vetted)) in self.records.iter().zip(&parsed.frames) {
+            if let Some((_, Some(vetted))) = upcoming.next() {
+                vetted.prefetch();
+            }
             let frame = match vetted {
                 Some(vetted) => Ahead::Vetted(vetted),
                 None => Ahead::Dissected(rest.next().expect("each frame is one of the two")),
             };
             self.with_record(
                 kept,
-                *icrc,
                 #[inline(always)]
                 |record| consumer.take(record, frame, *icrc),
             );

@@ -1,7 +1,10 @@
-use std::io::{self, Read};
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
-use super::batch::HEAD;
 use super::*;
 use crate::capture::{PcapWriter, Rotation, Writer};
 use crate::wire::{Envelope, Frame, Headers, Icrc, Opcode, Psn, Qpn, ROCE_PORT, Roce, Start};
@@ -9,7 +12,7 @@ use crate::wire::{Envelope, Frame, Headers, Icrc, Opcode, Psn, Qpn, ROCE_PORT, R
 /// Enough for several turns of each thread.
 const RECORDS: usize = FIRST_BATCH.records + 4 * BATCH.records + 7;
 
-/// A record without its bytes, the first of those, its comment and its ICRC.
+/// A record without its bytes, those, its comment and its ICRC.
 type Taken = (Record<'static>, Vec<u8>, Option<String>, Option<Icrc>);
 
 #[derive(Default)]
@@ -17,28 +20,27 @@ struct Seen(Vec<Taken>);
 
 impl Seen {
     fn add(&mut self, record: &Record<'_>, icrc: Option<Icrc>) {
-        let head = record.bytes[..record.bytes.len().min(HEAD)].to_vec();
         let bare = Record {
             bytes: &[],
             comment: None,
             ..*record
         };
-        self.0
-            .push((bare, head, record.comment.map(str::to_owned), icrc));
+        self.0.push((
+            bare,
+            record.bytes.to_vec(),
+            record.comment.map(str::to_owned),
+            icrc,
+        ));
     }
 }
 
 impl Consumer for Seen {
-    fn take(&mut self, record: &Record<'_>, frame: Ahead<'_>, icrc: Computed) {
+    fn take(&mut self, record: &Record<'_>, frame: Ahead<'_>, icrc: Option<Icrc>) {
         match frame {
             Ahead::Dissected(frame) => assert_eq!(frame.frame().bytes, record.bytes),
-            Ahead::Vetted(_) => assert_eq!(icrc.result, Some(Icrc::Good)),
+            Ahead::Vetted(_) => assert_eq!(icrc, Some(Icrc::Good)),
         }
-        self.add(record, icrc.result);
-    }
-
-    fn needs_payloads(&self) -> bool {
-        false
+        self.add(record, icrc);
     }
 }
 
@@ -93,13 +95,62 @@ fn it_gives_what_the_reader_gives_one_by_one() {
                 let frame = Frame::parse(record.bytes, record.start, ROCE_PORT);
                 expected.add(&record, frame.roce().map(Roce::icrc));
             }
-            let (mut reader, mut seen) = (open(), Seen::default());
-            relay(&mut reader, ROCE_PORT, &mut seen).unwrap();
-            assert!(seen.0.len() > RECORDS / 3 && seen.0.len() == expected.0.len());
-            assert_eq!(seen.0.iter().zip(&expected.0).find(|(a, b)| a != b), None);
-            assert_eq!(reader.notes(), single.notes());
+            let on_disk = Reader::open_file(stored(file), &Default::default(), |file| file);
+            for mut reader in [open(), on_disk.unwrap()] {
+                let mut seen = Seen::default();
+                relay(&mut reader, ROCE_PORT, &mut seen).unwrap();
+                assert!(seen.0.len() > RECORDS / 3 && seen.0.len() == expected.0.len());
+                assert_eq!(seen.0.iter().zip(&expected.0).find(|(a, b)| a != b), None);
+                assert_eq!(reader.notes(), single.notes());
+            }
         }
     }
+}
+
+fn stored(bytes: &[u8]) -> File {
+    let file = tempfile::tempfile().unwrap();
+    file.write_all_at(bytes, 0).unwrap();
+    file
+}
+
+/// Counts the bytes that are read in turns.
+struct Counted(File, Arc<AtomicUsize>);
+
+impl Read for Counted {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let len = self.0.read(buffer)?;
+        self.1.fetch_add(len, Ordering::Relaxed);
+        Ok(len)
+    }
+}
+
+impl Seek for Counted {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.0.seek(to)
+    }
+}
+
+#[test]
+fn most_of_a_file_is_read_ahead_though_its_records_change_in_length() {
+    let envelope = Envelope::between([198, 18, 0, 2].into(), [198, 18, 0, 1].into());
+    let runs = [(1024, 9000), (0, 30_000), (4096, 2000), (60_000, 100)];
+    let lens = Vec::from_iter(runs.into_iter().flat_map(|(len, count)| vec![len; count]));
+    let (mut bytes, mut expected) = (Vec::new(), Vec::new());
+    let mut pcap = PcapWriter::new(&mut bytes).unwrap();
+    for (psn, len) in (0..).zip(lens) {
+        let headers = Headers::new(Opcode::SEND_ONLY, Qpn::new(0x11), Psn::new(psn));
+        let frame = envelope.frame(&headers.with_payload(&vec![7; len]));
+        pcap.write(&Record::new(Start::Ethernet, &frame)).unwrap();
+        expected.push((frame, Some(Icrc::Good)));
+    }
+    pcap.finish().unwrap();
+    let (in_turns, mut seen) = (Arc::default(), Seen::default());
+    let watch = |file| Counted(file, Arc::clone(&in_turns));
+    let mut reader = Reader::open_file(stored(&bytes), &Default::default(), watch).unwrap();
+    relay(&mut reader, ROCE_PORT, &mut seen).unwrap();
+    let frames = seen.0.into_iter().map(|(_, bytes, _, icrc)| (bytes, icrc));
+    assert!(frames.eq(expected));
+    assert!(in_turns.load(Ordering::Relaxed) < bytes.len() / 4);
 }
 
 #[test]

@@ -35,7 +35,12 @@ impl<'a> Frame<'a> {
             _ => return None,
         };
         (!ip.has_options() && !ip.fragment && ip.protocol == IpNumber::UDP.0).then_some(())?;
-        let udp = read_udp(bytes, ip.offset + ip.header_len)?;
+        // The compiler does not see for itself that the length is now known.
+        let header_len = Ip::plain_header_len(v4);
+        let (ip, udp) = (
+            Ip { header_len, ..ip },
+            read_udp(bytes, offset + header_len)?,
+        );
         (udp.destination_port == roce_port).then_some(Frame {
             bytes,
             ethernet: Some(ethernet),
