@@ -275,7 +275,7 @@ impl Limit {
                 super::registry::MAX_CONNECTIONS
             ),
             Limit::Requests => format!(
-                "a sender went back further than its requests are remembered ({} at most, fewer with many flows); those retransmissions were not compared with the originals",
+                "a sender went back further than its requests are remembered ({} at most, fewer with many flows or after a long silence); those retransmissions were not compared with the originals",
                 super::flows::DEPTHS.1
             ),
             Limit::Exchanges => format!(
