@@ -2,7 +2,7 @@
 //!
 //! The kernel's copy is a third of the work on a large capture, so it must not be done in turns.
 
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::io::{Read, Seek};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
@@ -35,19 +35,27 @@ impl Share {
 /// Deals out the shares of one regular file.
 pub struct Shares {
     file: Arc<File>,
+    /// When it was opened.
+    len: u64,
     newest: Range<u64>,
 }
 
 impl Shares {
-    /// `None` for a pipe or a device.
+    /// `None` for a pipe, a device, or a file that gives no length, as those of /proc do.
     pub fn of(file: &File) -> Option<Shares> {
-        file.metadata().ok()?.is_file().then_some(())?;
+        let len = file.metadata().ok().filter(Metadata::is_file)?.len();
         let mut file = file.try_clone().ok()?;
         // The reader counts its bytes from where it began.
-        (file.stream_position().ok()? == 0).then(|| Shares {
+        (len > 0 && file.stream_position().ok()? == 0).then(|| Shares {
             file: Arc::new(file),
+            len,
             newest: u64::MAX..u64::MAX,
         })
+    }
+
+    /// Whether the file, whose end seems to be at `end`, has been emptied or shortened.
+    pub fn has_shrunk(&self, end: u64) -> bool {
+        (self.file.metadata()).is_ok_and(|now| now.len() < self.len.max(end))
     }
 
     /// For the thread whose turn has ended at `position`.

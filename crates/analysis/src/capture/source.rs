@@ -192,7 +192,7 @@ impl<'r> Source<'r> {
         let limit = self.buffer.len().min(self.begin + len.max(chunk));
         while self.end - self.begin < len && !self.exhausted {
             match self.input.read(&mut self.buffer[self.end..limit]) {
-                Ok(0) => self.exhausted = true,
+                Ok(0) => self.meet_end()?,
                 Ok(count) => self.end += count,
                 Err(error) => self.recover(&error)?,
             }
@@ -200,8 +200,24 @@ impl<'r> Source<'r> {
         Ok(())
     }
 
+    /// The offset behind the last byte that was read.
+    fn reached(&self) -> u64 {
+        self.position + self.window().len() as u64
+    }
+
+    /// A sniffer that starts afresh empties its file, which may then seem to end behind a record.
+    fn meet_end(&mut self) -> Result<(), Error> {
+        self.exhausted = true;
+        match &self.input {
+            Input::File(_, shares) if shares.has_shrunk(self.reached()) => {
+                Err(Place::Byte(self.reached()).error("the file became shorter while it was read"))
+            }
+            _ => Ok(()),
+        }
+    }
+
     fn recover(&mut self, error: &io::Error) -> Result<(), Error> {
-        let place = Place::Byte(self.position + self.window().len() as u64);
+        let place = Place::Byte(self.reached());
         let cause = match (error.kind(), self.compression) {
             (ErrorKind::Interrupted, _) => return Ok(()),
             (ErrorKind::UnexpectedEof, Some(_)) => {

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
 use super::*;
-use crate::capture::{PcapWriter, Rotation, Writer};
+use crate::capture::{PcapWriter, Rotation, Shortfall, Writer};
 use crate::wire::{Envelope, Frame, Headers, Icrc, Opcode, Psn, Qpn, ROCE_PORT, Roce, Start};
 
 /// Enough for several turns of each thread.
@@ -198,4 +198,21 @@ fn a_failed_read_on_either_thread_is_an_error() {
         let error = relay(&mut reader, ROCE_PORT, &mut Seen::default()).unwrap_err();
         assert!(error.to_string().contains("the disk has gone"), "{error}");
     }
+}
+
+#[test]
+fn a_file_that_is_shortened_while_it_is_read_is_incomplete() {
+    let (mut bytes, frame) = (Vec::new(), [0; 1000]);
+    let mut pcap = PcapWriter::new(&mut bytes).unwrap();
+    (0..5000).for_each(|_| pcap.write(&Record::new(Start::Ethernet, &frame)).unwrap());
+    pcap.finish().unwrap();
+    let file = stored(&bytes);
+    let open = Reader::open_file(file.try_clone().unwrap(), &Default::default(), |file| file);
+    let (mut reader, mut seen) = (open.unwrap(), Seen::default());
+    file.set_len((bytes.len() - 1000 * (16 + frame.len())) as u64)
+        .unwrap();
+    relay(&mut reader, ROCE_PORT, &mut seen).unwrap();
+    assert_eq!(seen.0.len(), 4000);
+    assert!(reader.shortfalls().contains_key(&Shortfall::CutFile));
+    assert!(reader.notes()[0].contains("became shorter while it was read"));
 }
